@@ -1,0 +1,70 @@
+"""What a client does with each message. All that lasts between them is in the site's directory."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+import joblib
+from flwr.app import Context, Message
+
+from fedunlearn.flower import messages
+from fedunlearn.flower.handler import handle_measurement, handle_unlearning
+from fedunlearn.flower.messages import Order, RequestOrder, TrainOrder, TrainReply
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import Hardware, threads
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Blueprint
+from fedunlearn.store.site import Site
+from fedunlearn.training import train_locally
+from fedunlearn.weights import Weights
+
+
+def train(message: Message, context: Context) -> Message:
+    order = messages.unpack(message.content, TrainOrder)
+    records = _site(order, context).retained(retired=order.retired, trial=order.trial)
+    reply = TrainReply(records=len(records), classes=sorted(set(records.labels.tolist())))
+    if not len(records):
+        return Message(messages.pack(reply), reply_to=message)
+    model = _model(message, order)
+    rng = stream(order.blueprint.seed, "training", order.client, order.server_round)
+    with threads(order.runtime.cpus_per_client):
+        train_locally(model, records, order.training, server_round=order.server_round, rng=rng)
+    content = messages.pack(reply, model=messages.pack_weights(model.weights()))
+    return Message(content, reply_to=message)
+
+
+def unlearn(message: Message, context: Context) -> Message:
+    return _serve_request(handle_unlearning, message, context)
+
+
+def measure(message: Message, context: Context) -> Message:
+    return _serve_request(handle_measurement, message, context)
+
+
+def _serve_request(handle: Callable[..., Message], message: Message, context: Context) -> Message:
+    order = messages.unpack(message.content, RequestOrder)
+    site = _site(order, context)
+    forget = site.records[site.named_by([order.request]) & ~site.named_by(order.done)]
+    retain = site.retained(retired=order.retired, trial=order.trial)
+    # No other client works during a request, so the requester takes every core.
+    with threads(joblib.cpu_count()):
+        return handle(message, _model(message, order), forget=forget, retain=retain)
+
+
+def _site(order: Order, context: Context) -> Site:
+    site = Site.simulated(Path(str(context.run_config["directory"])), order.client)
+    for request in order.excluded:
+        site.exclude(request)
+    return site
+
+
+def _model(message: Message, order: Order) -> Classifier:
+    model, like = _blank_model(order.blueprint, Hardware.choose(order.runtime))
+    return model.load(messages.unpack_weights(message.content.array_records["model"], like=like))
+
+
+@lru_cache(maxsize=1)
+def _blank_model(blueprint: Blueprint, hardware: Hardware) -> tuple[Classifier, Weights]:
+    """Built once a process. Clients on one Ray actor share it, but each overwrites all its state."""
+    model = Classifier.build(blueprint, hardware)
+    return model, model.weights()

@@ -1,0 +1,125 @@
+"""Drives the real CLI, caches what it trains, and scores exports with plain torchvision."""
+
+import argparse
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import joblib
+import numpy as np
+from safetensors import safe_open
+
+from fedunlearn.data.npz import read_npz
+from fedunlearn.data.records import Images, Integers, Records
+
+RESULTS = Path(__file__).parent / "results"
+CLI = Path(sys.executable).with_name("fedunlearn")
+Row = dict[str, Any]
+Predictor = Callable[[Images], Integers]
+
+
+def fedunlearn(*arguments: object) -> str:
+    """Run a command. A refused candidate, exit code 3, is a result and not an error."""
+    done = subprocess.run([CLI, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    if done.returncode not in (0, 3):
+        sys.exit(f"fedunlearn {arguments[0]} failed with exit code {done.returncode}")
+    return done.stdout
+
+
+def forget(directory: Path, *arguments: object) -> Row:
+    receipt: Row = json.loads(fedunlearn("forget", directory, *arguments, "--json"))
+    return receipt
+
+
+def exported(directory: Path) -> Predictor:
+    """Load the current model as a user would, with none of this project's model code."""
+    import torch
+    from torchvision.models import resnet18
+
+    file = directory / "export.safetensors"
+    fedunlearn("export", directory, file, "--force")
+    with safe_open(file, "pt") as archive:
+        mean, std, classes = (json.loads(archive.metadata()[k]) for k in ("mean", "std", "classes"))
+        network = resnet18(num_classes=len(classes)).eval()
+        network.load_state_dict({name: archive.get_tensor(name) for name in archive.offset_keys()})
+    file.unlink()
+
+    @torch.no_grad()
+    def predict(images: Images) -> Integers:
+        pixels = (torch.tensor(images) / 255 - torch.tensor(mean)) / torch.tensor(std)
+        batches = pixels.permute(0, 3, 1, 2).split(256)
+        return np.concatenate([network(batch).argmax(dim=1).numpy() for batch in batches])
+
+    return predict
+
+
+def points(hits: Iterable[bool]) -> float:
+    return round(100 * float(np.mean(list(hits))), 2)
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
+    return f"{name}, {joblib.cpu_count()} cores"
+
+
+@dataclass(frozen=True)
+class Lab:
+    """One experiment. Finished rows are kept in its results file, so that it can be resumed."""
+
+    name: str
+    data: Path
+    work: Path
+    only: str
+
+    @classmethod
+    def from_arguments(cls, name: str, description: str | None) -> Self:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("data", type=Path, help="folder with bloodmnist.npz and dermamnist.npz")
+        parser.add_argument("--work", type=Path, default=Path("runs/experiments"))
+        parser.add_argument("--only", default="", help="run only rows whose name contains this")
+        given = parser.parse_args()
+        given.work.mkdir(parents=True, exist_ok=True)
+        return cls(name, given.data.resolve(), given.work.resolve(), given.only)
+
+    def test_split(self, dataset: str) -> Records:
+        return read_npz(self.data / f"{dataset}.npz").test
+
+    def trained(self, name: str, dataset: Path, *arguments: object) -> Path:
+        fedunlearn("train", self.work / name, "--dataset", dataset, *arguments)
+        return self.work / name
+
+    def scratch_copy(self, federation: Path) -> Path:
+        copy = self.work / f"{self.name}-scratch"
+        shutil.rmtree(copy, ignore_errors=True)
+        return shutil.copytree(federation, copy)
+
+    def run(self, cases: dict[str, Callable[[], Row]]) -> dict[str, Row]:
+        file = RESULTS / f"{self.name}.json"
+        rows: dict[str, Row] = json.loads(file.read_text()) if file.exists() else {}
+        for name, case in cases.items():
+            if name not in rows and self.only in name:
+                print(f"== {name}", file=sys.stderr)
+                rows[name] = case() | {"hardware": hardware()}
+                RESULTS.mkdir(exist_ok=True)
+                file.write_text(json.dumps(rows, indent=1) + "\n")
+        return {name: rows[name] for name in cases if name in rows}
+
+
+def print_table(rows: dict[str, Row], columns: list[str]) -> None:
+    def cell(value: object) -> str:
+        if isinstance(value, list):
+            return " / ".join(map(cell, value))
+        return f"{value:.1f}" if isinstance(value, float) else "" if value is None else str(value)
+
+    print(f"| Case | {' | '.join(c.replace('_', ' ').capitalize() for c in columns)} |")
+    print("|---" * (len(columns) + 1) + "|")
+    for name, row in rows.items():
+        print(f"| {name} | {' | '.join(cell(row.get(column)) for column in columns)} |")

@@ -1,0 +1,1 @@
+"""Federated unlearning that people can run, and check."""

@@ -1,0 +1,1 @@
+"""The `fedunlearn` command, one file for each subcommand."""

@@ -1,0 +1,100 @@
+"""Everything that is shown to a person. Names come from users, so nothing is read as markup."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from fedunlearn.progress import News, Notice, Progress, Reporter, Started
+from fedunlearn.receipt import Receipt
+from fedunlearn.store.events import Scored
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+COLOURS = {"exact": "green", "forgotten": "green", "inconclusive": "yellow"}
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def show_table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out.print(table, soft_wrap=False)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Reporter]:
+    """Show a run's news on standard error: bars on a terminal, plain lines in a log."""
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=24),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[detail]}", markup=False),
+        console=err,
+        speed_estimate_period=3600,
+        redirect_stdout=False,
+        disable=not err.is_terminal,
+    )
+    starting = bars.add_task("Starting Flower", total=1, detail="")
+    tasks: dict[tuple[str, int], progress.TaskID] = {}
+
+    def report(news: News) -> None:
+        if isinstance(news, Started):
+            bars.update(starting, completed=1)
+        elif isinstance(news, Notice):
+            err.print(news.text, style="yellow")
+        elif isinstance(news, Progress):
+            key = news.task, news.total
+            if key not in tasks:
+                tasks[key] = bars.add_task(news.task, True, news.total, news.done, detail="")
+            bars.update(tasks[key], completed=news.done, detail=news.detail)
+            if bars.disable:
+                left = next(task for task in bars.tasks if task.id == tasks[key]).time_remaining
+                parts = [f"{news.task} {news.done}/{news.total}", news.detail]
+                err.print(", ".join(filter(None, [*parts, f"{left:.0f} s left" if left else ""])))
+
+    with bars:
+        yield report
+
+
+def show_score(score: Scored | None) -> None:
+    if score:
+        marker = score.marker_success
+        success = "" if marker is None else f", marker success {percent(marker)}"
+        out.print(f"Test accuracy {percent(score.accuracy)}{success}.")
+
+
+def show_receipt(receipt: Receipt, path: Path | None) -> None:
+    state = f"would be {receipt.status}" if receipt.dry_run else f"is {receipt.status}"
+    partial = " (partial)" if receipt.partial else ""
+    out.print(
+        f"Request {receipt.request} {state}{partial}: {receipt.verdict}, by {receipt.method}.",
+        style=f"bold {'red' if receipt.refusals else COLOURS[receipt.verdict]}",
+    )
+    for line in dict.fromkeys(receipt.reasons + receipt.refusals):
+        out.print(f"  {line}")
+    before, after = receipt.validation.before, receipt.validation.after
+    if after:
+        out.print(
+            f"  Validation accuracy: {percent(before.accuracy)} -> {percent(after.accuracy)}."
+        )
+    if receipt.verdict == "forgotten" and not receipt.confirmed_by_retraining:
+        out.print("  No retrained model was compared with this one.")
+    if receipt.status == "applied" and receipt.older_models_kept:
+        out.print(
+            f"  keep-history is on: {len(receipt.older_models_kept)} older models hold the data."
+        )
+    for export in receipt.earlier_exports:
+        out.print(f"  {export.file}, exported on {export.time[:10]}, may still hold the data.")
+    for step in receipt.next_steps:
+        out.print(step)
+    out.print(f"Receipt: {path}" if path else "This was a dry run; nothing was recorded.")

@@ -1,0 +1,46 @@
+"""The entry point: it turns every failure into one line and an exit code."""
+
+import signal
+import sys
+
+import click
+import typer
+
+from fedunlearn.cli import demo, export, forget, isolate, status, train
+from fedunlearn.errors import BadInput, Failure, one_line
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Federated unlearning that people can run, and check.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(train.train)
+app.command(epilog=forget.METHOD_HELP)(forget.forget)
+app.command()(status.status)
+app.command()(export.export)
+app.command(context_settings={"allow_interspersed_args": False})(isolate.isolate)
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return int(app(arguments or ["--help"], "fedunlearn", standalone_mode=False) or 0)
+    except click.UsageError as error:
+        message, code = error.format_message(), BadInput.exit_code
+    except BadInput as error:
+        message, code = f"{one_line(error)} Nothing was changed.", error.exit_code
+    except (Failure, OSError) as error:
+        message, code = one_line(error), Failure.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        message, code = "Interrupted. Repeat the command to go on.", INTERRUPTED
+    print(message, file=sys.stderr)
+    return code
+
+
+def main() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,16 @@
+"""Arguments and options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Directory = Annotated[Path, Argument(metavar="DIR", help="The federation's directory.")]
+Dataset = Annotated[
+    str | None, Option(metavar="D", help="digits (the default), a MedMNIST name, or FILE.npz.")
+]
+Config = Annotated[Path | None, Option(metavar="FILE.yaml", help="Read settings from a file.")]
+Pairs = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Give one setting. Repeatable.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

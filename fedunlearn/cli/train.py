@@ -1,0 +1,45 @@
+"""`fedunlearn train`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from fedunlearn.cli import options
+from fedunlearn.cli.display import err, out, progress_bars, show_score
+from fedunlearn.configuration import gather
+from fedunlearn.errors import BadInput
+from fedunlearn.job import Job, Train
+from fedunlearn.simulation.founding import open_or_found, settings_for
+from fedunlearn.simulation.launch import run_job
+from fedunlearn.simulation.resources import check_fit
+
+
+def train(
+    directory: options.Directory,
+    dataset: options.Dataset = None,
+    clients: Annotated[int | None, Option(metavar="K", help="How many clients (10).")] = None,
+    rounds: Annotated[int | None, Option(metavar="N", help="Rounds in total (20).")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="Decides all randomness (0).")] = None,
+    config: options.Config = None,
+    pairs: options.Pairs = None,
+) -> None:
+    """Train a new federation, or go on with an existing one."""
+    given = gather(config, pairs or [], dataset=dataset, clients=clients, rounds=rounds, seed=seed)
+    settings = settings_for(directory, given)
+    check_fit(settings.runtime)
+    with open_or_found(directory, settings) as federation:
+        state = federation.state
+        if settings.rounds < state.round and "rounds" in given:
+            raise BadInput(f"{directory} has had {state.round} rounds; --rounds is the total.")
+        if settings.rounds > state.round and not state.active:
+            raise BadInput("Every client has withdrawn, so there is nobody to train.")
+        for request in state.open_requests:
+            err.print(f"Request {request.id} is still open; its data stays out of training.")
+        federation.plan(settings.rounds)
+        federation.settle()
+        if settings.rounds > state.round or not state.score:
+            job = Job(runtime=settings.runtime, steps=[Train(rounds=settings.rounds)])
+            with progress_bars() as report:
+                run_job(federation, job, report)
+    out.print(f"{directory} is at round {federation.state.round}.")
+    show_score(federation.state.score)

@@ -1,0 +1,100 @@
+"""Turns YAML files, `key=value` pairs and flags into typed settings, or into one clear error."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedunlearn.errors import BadInput, unknown
+
+Given = dict[str, Any]
+"""Settings as the user gave them, under dotted keys such as `training.batch-size`."""
+
+
+class Section(BaseModel):
+    """A frozen group of settings, whose keys are written with hyphens."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=lambda name: name.replace("_", "-"),
+        populate_by_name=True,
+        serialize_by_alias=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+
+S = TypeVar("S", bound=Section)
+
+
+def gather(file: Path | None, pairs: Iterable[str], **flags: object) -> Given:
+    """Merge a YAML file, `key=value` pairs and flags; the later source wins."""
+    given = dotted(_read_yaml(file)) if file else {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise BadInput(f'The setting "{pair}" is not of the form key=value.')
+        given |= dotted({key: value.strip()})
+    return given | dotted({key: value for key, value in flags.items() if value is not None})
+
+
+def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Given:
+    flat: Given = {}
+    for name, value in tree.items():
+        key = prefix + str(name).strip().lower().replace("_", "-")
+        if isinstance(value, Mapping):
+            flat |= dotted(value, f"{key}.")
+        elif value is not None:
+            flat[key] = value
+    return flat
+
+
+def split_off(given: Given, prefix: str) -> tuple[Given, Given]:
+    """Return the settings whose keys start with `prefix`, and the rest."""
+    own = {key: value for key, value in given.items() if key.startswith(prefix)}
+    return own, {key: value for key, value in given.items() if key not in own}
+
+
+def parse(section: type[S], given: Given, *, prefix: str = "") -> S:
+    """Validate dotted settings, all of which start with `prefix`."""
+    valid = list(keys(section, prefix))
+    tree: dict[str, Any] = {}
+    for key, value in given.items():
+        if key not in valid:
+            raise unknown("setting", key, valid)
+        *parents, leaf = key.removeprefix(prefix).split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[leaf] = value
+    try:
+        return section.model_validate(tree)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = prefix + ".".join(map(str, first["loc"]))
+        shown = f'{key}="{given[key]}"' if key in given else key.rstrip(".")
+        raise BadInput(f"Bad setting {shown}: {first['msg']}.") from None
+
+
+def keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    """Yield every dotted key that a section accepts."""
+    for field in section.model_fields.values():
+        options = (field.annotation, *get_args(field.annotation))
+        inner = [kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)]
+        if inner:
+            yield from keys(inner[0], f"{prefix}{field.alias}.")
+        else:
+            yield f"{prefix}{field.alias}"
+
+
+def _read_yaml(file: Path) -> Mapping[Any, Any]:
+    try:
+        tree = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise BadInput(f"Cannot read {file}: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict | None):
+        raise BadInput(f'{file} must hold settings as "key: value" lines.')
+    return tree or {}

@@ -1,0 +1,1 @@
+"""Data sets, and how they are dealt to clients. NumPy only, so that commands start quickly."""

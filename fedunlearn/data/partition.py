@@ -1,0 +1,47 @@
+"""Deals training records to clients. A patient's records always stay together."""
+
+import re
+
+import numpy as np
+
+from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.records import Integers, Records
+from fedunlearn.errors import BadInput
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Settings
+
+
+def assign_clients(dataset: Dataset, settings: Settings) -> tuple[list[str], Integers]:
+    """Return the clients' names and, for each training record, its client's place among them."""
+    if dataset.clients is not None:
+        names = sorted(set(dataset.clients.tolist()), key=_natural_order)
+        if "clients" in settings.model_fields_set and settings.clients != len(names):
+            raise BadInput(f"The data names {len(names)} clients, not {settings.clients}.")
+        place = {name: index for index, name in enumerate(names)}
+        return names, np.array([place[name] for name in dataset.clients])
+    names = [f"client-{index}" for index in range(settings.clients)]
+    return names, _deal(dataset.train, settings)
+
+
+def _deal(train: Records, settings: Settings) -> Integers:
+    rng = stream(settings.seed, "partition")
+    _, first, patient_of, sizes = np.unique(
+        train.patients, return_index=True, return_inverse=True, return_counts=True
+    )
+    if settings.clients > len(sizes):
+        raise BadInput(f"{len(sizes)} patients or records cannot fill {settings.clients} clients.")
+
+    iid = settings.partition.kind == "iid"
+    pile_of = np.zeros_like(first) if iid else train.labels[first]
+    client_of = np.empty_like(first)
+    for pile in np.unique(pile_of):
+        patients = rng.permutation(np.flatnonzero(pile_of == pile))
+        ones = np.ones(settings.clients)
+        shares = ones / len(ones) if iid else rng.dirichlet(settings.partition.alpha * ones)
+        middles = (np.cumsum(sizes[patients]) - sizes[patients] / 2) / sizes[patients].sum()
+        client_of[patients] = np.searchsorted(np.cumsum(shares)[:-1], middles)
+    return client_of[patient_of]
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name

@@ -1,0 +1,32 @@
+"""Failures that the user can act on. Each is one line, and has an exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Failure(Exception):
+    """The work was started and could not be finished."""
+
+    exit_code = 1
+
+
+class BadInput(Failure):
+    """The command was refused before anything was changed."""
+
+    exit_code = 2
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
+    """Build the error for a name that is not one of `valid`, with the way out."""
+    choices = list(valid)
+    nearest = get_close_matches(name, choices, n=1, cutoff=0.0)
+    if not choices:
+        return BadInput(f'Unknown {what} "{name}"; there is none to choose from.')
+    if len(choices) > 12:
+        return BadInput(f'Unknown {what} "{name}"; the nearest valid one is "{nearest[0]}".')
+    return BadInput(f'Unknown {what} "{name}"; choose from {", ".join(choices)}.')
+
+
+def one_line(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return text if isinstance(error, Failure) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,78 @@
+"""The requester's first look at a request, which the method and the verdict both start from."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedunlearn.data.records import Floats, Mask, Records
+from fedunlearn.evidence.observation import Observed, frozen_head, observe
+from fedunlearn.evidence.traits import find_traits
+from fedunlearn.models.classifier import Classifier
+
+MOST_RETAINED = 1024
+ENOUGH_ANCHORS = 256
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A request's records, and those around them, as the original model sees them."""
+
+    forget: Observed
+    retain: Observed
+    reference: Observed
+    original_head: Callable[[Floats], Floats]
+    lent: int
+    """How many reference records make up for a lack of retained ones."""
+    gone: list[int]
+    """Classes that no client trains on any more. A retrained model would never give them."""
+    of_class: Mask
+    of_trait: Mask
+    comparable: Mask
+    """Ordinary forget records that can be held against unseen ones."""
+
+    @property
+    def erase(self) -> Mask:
+        """The forget records whose label the model must stop giving."""
+        return self.of_class | self.of_trait
+
+    @property
+    def leaving(self) -> list[int]:
+        """The classes that go with this request."""
+        return sorted(set(self.forget.labels[self.of_class].tolist()))
+
+    @property
+    def anchors(self) -> Observed:
+        """What a method may hold the model steady on."""
+        lent = self.reference[: self.lent]
+        return self.retain + lent[~lent.records.having(self.leaving)]
+
+    @property
+    def unseen(self) -> Observed:
+        """The yardstick for ordinary records. An anchor would be no fair one: it is held still."""
+        return self.reference[self.lent :]
+
+
+def take_survey(
+    model: Classifier,
+    *,
+    forget: Records,
+    retain: Records,
+    reference: Records,
+    gone: Collection[int],
+    rng: np.random.Generator,
+) -> Survey:
+    asked, kept, shared = (
+        observe(model, records)
+        for records in (forget, retain.sample(MOST_RETAINED, rng), reference)
+    )
+    of_class = forget.having(gone)
+    traits = find_traits(model, asked[~of_class], kept + shared, rng)
+    of_trait, comparable = np.zeros((2, len(forget)), bool)
+    of_trait[~of_class] = traits.learned
+    comparable[~of_class] = ~traits.distinct
+    lent = 0 if len(retain) >= ENOUGH_ANCHORS else len(reference) // 2
+    comparable &= forget.having(set(reference.labels[lent:]))
+    return Survey(
+        asked, kept, shared, frozen_head(model), lent, sorted(gone), of_class, of_trait, comparable
+    )

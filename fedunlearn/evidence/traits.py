@@ -1,0 +1,130 @@
+"""Finds the records of a request that taught the model something no other record would.
+
+A retrained model still classifies ordinary records correctly, so they must not be driven to wrong
+labels. Records that share a trait which the model has tied to their label, such as a marker, must
+be. Nothing here is told what a trait looks like, or whether there is one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.stats import binom, hypergeom
+from torch.nn import functional
+
+from fedunlearn.data.records import Floats, Images, Integers, Mask
+from fedunlearn.evidence.observation import Observed
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.request import FEW
+
+FOLDS = 4
+RIDGE = 0.1
+MOST_FITTED = 384
+MOST_GRAFTED = 128
+PIXEL_SIDE = 28
+# Strict, because every label of every request is tested, and a false find harms its records.
+LEVEL = 1e-4
+
+
+@dataclass(frozen=True)
+class Traits:
+    distinct: Mask
+    """Records unlike the others of their class. Unseen records are no yardstick for them."""
+    learned: Mask
+    """Distinct records whose trait is what makes the model give their label."""
+
+
+def find_traits(
+    model: Classifier, forget: Observed, others: Observed, rng: np.random.Generator
+) -> Traits:
+    distinct = np.zeros(len(forget), bool)
+    for label in np.unique(forget.labels):
+        own, peers = forget.labels == label, others[others.labels == label]
+        if own.sum() >= FEW and len(peers):
+            distinct[own] = _stand_apart(forget[own], peers, rng)
+
+    learned = np.zeros_like(distinct)
+    labels = np.unique(forget.labels[distinct])
+    for label in labels:
+        rows = distinct & (forget.labels == label)
+        group = forget[rows]
+        # One patient's images look alike, and so do all classes from one scanner. Neither is a
+        # cause of the label, so there the trait must prove itself on other images.
+        may_be_a_look = len(labels) > 1 or len(np.unique(group.records.patients)) < FOLDS
+        if _is_given(group, others) and (
+            not may_be_a_look or _transfers(model, group, others, rng)
+        ):
+            learned |= rows
+    return Traits(distinct, learned)
+
+
+def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Mask:
+    """Pick the records that a probe, fitted without their patient, tells from all peers."""
+    both = own + peers
+    is_own = np.arange(len(both)) < len(own)
+    groups = both.records.patients
+    if len(np.unique(own.records.patients)) < FOLDS:
+        groups = np.arange(len(both))
+    folds = np.concatenate([_folds(groups[is_own], rng), _folds(groups[~is_own], rng)])
+
+    apart = np.zeros(len(own), bool)
+    for view in (both.features, _pixels(both.records.images)):
+        scores = _held_out_scores(view, is_own, folds, rng)
+        bar = max(0.0, np.quantile(scores[~is_own], 0.98, method="higher"))
+        above = scores > bar
+        found = int(above[is_own].sum())
+        if found >= FEW and hypergeom.sf(found - 1, len(both), len(own), above.sum()) < LEVEL:
+            apart |= above[is_own]
+    return apart
+
+
+def _folds(groups: Integers, rng: np.random.Generator) -> Integers:
+    distinct, group_of = np.unique(groups, return_inverse=True)
+    return rng.permutation(len(distinct))[group_of] % FOLDS
+
+
+def _held_out_scores(
+    view: Floats, is_own: Mask, folds: Integers, rng: np.random.Generator
+) -> Floats:
+    """Score each record by a ridge regression on the other folds: own is 1, a peer is -1."""
+    points = torch.from_numpy(view - view.mean(axis=0)).float()
+    points /= points.square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
+    scores = np.zeros(len(view))
+    for fold in range(FOLDS):
+        sides = [np.flatnonzero((folds != fold) & side) for side in (is_own, ~is_own)]
+        own, peers = (rng.permutation(side)[:MOST_FITTED] for side in sides)
+        if not len(peers):
+            continue
+        fitted = points[np.concatenate([own, peers])]
+        targets = torch.tensor([1.0] * len(own) + [-1.0] * len(peers))
+        # Both sides weigh the same, however few the peers are.
+        slack = torch.tensor([len(own)] * len(own) + [len(peers)] * len(peers)) / len(fitted)
+        dual = torch.linalg.solve(fitted @ fitted.T + 1 + torch.diag(RIDGE * slack * 2), targets)
+        scores[folds == fold] = points[folds == fold] @ (fitted.T @ dual) + dual.sum()
+    return scores
+
+
+def _pixels(images: Images) -> Floats:
+    maps = torch.tensor(images).permute(0, 3, 1, 2).float()
+    return functional.adaptive_avg_pool2d(maps, PIXEL_SIDE).flatten(1).numpy()
+
+
+def _is_given(group: Observed, others: Observed) -> bool:
+    """Whether the model gives the group its label more often than it gives that label at all."""
+    usual = (np.sum(others.predictions == group.labels[0]) + 1) / (len(others) + 2)
+    return bool(binom.sf(group.correct.sum() - 1, len(group), usual) < LEVEL)
+
+
+def _transfers(
+    model: Classifier, group: Observed, others: Observed, rng: np.random.Generator
+) -> bool:
+    """Give other classes' images what sets the group apart in its class: does the label follow?"""
+    label = group.labels[0]
+    hosts = others.records[(others.labels != label) & (others.predictions != label)]
+    if not len(hosts):
+        return False
+    own, peers = group.records.images, others.records.images[others.labels == label]
+    spread = np.minimum(1, (own.std(axis=0) + 1) / (peers.std(axis=0) + 1))
+    images = hosts.sample(MOST_GRAFTED, rng).images
+    grafted = (own.mean(axis=0) + (images - peers.mean(axis=0)) * spread).clip(0, 255)
+    return bool(np.mean(model.predict(grafted.astype(np.uint8)) == label) > 0.5)

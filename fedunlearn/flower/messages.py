@@ -1,0 +1,99 @@
+"""What the server and clients say to each other. Flower's records are packed only here."""
+
+from typing import Any, ClassVar, TypeVar
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import NonNegativeInt
+
+from fedunlearn.data.records import Records
+from fedunlearn.documents import Document
+from fedunlearn.evidence.findings import Findings
+from fedunlearn.settings import Blueprint, Runtime, Training
+from fedunlearn.weights import Weights, flatten, unflatten
+
+D = TypeVar("D", bound=Document)
+
+
+class Order(Document):
+    """What every message to a client says."""
+
+    message_type: ClassVar[str]
+
+    client: str
+    blueprint: Blueprint
+    runtime: Runtime
+    excluded: list[str]
+    """All of this client's requests. Repeating them covers a crash that came before an exclusion."""
+    trial: str | None
+    """A dry run's request, to be left out of this message alone."""
+    retired: list[int]
+
+
+class TrainOrder(Order):
+    message_type = "train"
+
+    server_round: int
+    training: Training
+
+
+class TrainReply(Document):
+    records: NonNegativeInt
+    classes: list[int]
+
+
+class RequestOrder(Order):
+    request: str
+    done: list[str]
+    """This client's other applied requests. Their records are not unlearned twice."""
+    classes_elsewhere: list[int]
+    """The classes that other clients train on."""
+
+
+class UnlearnOrder(RequestOrder):
+    message_type = "train.unlearn"
+
+    method: str
+    settings: dict[str, Any]
+
+
+class MeasureOrder(RequestOrder):
+    """Judge a candidate that was made elsewhere."""
+
+    message_type = "evaluate.candidate"
+
+
+class RequestReply(Document):
+    findings: Findings
+    leaving: list[int]
+    """Classes that go with the request, because no record of theirs remains anywhere."""
+    unlearning_seconds: float
+    evidence_seconds: float
+
+
+def pack(document: Document, **parts: ArrayRecord) -> RecordDict:
+    return RecordDict({"document": ConfigRecord({"json": document.model_dump_json()}), **parts})
+
+
+def unpack(content: RecordDict, kind: type[D]) -> D:
+    return kind.model_validate_json(str(content.config_records["document"]["json"]))
+
+
+def pack_weights(weights: Weights) -> ArrayRecord:
+    """One flat array, because Flower pays for each array in a message."""
+    return ArrayRecord({"flat": Array(flatten(weights))})
+
+
+def unpack_weights(arrays: ArrayRecord, *, like: Weights) -> Weights:
+    return unflatten(arrays["flat"].numpy(), like=like)
+
+
+def pack_records(records: Records) -> ArrayRecord:
+    return ArrayRecord({"images": Array(records.images), "labels": Array(records.labels)})
+
+
+def unpack_records(arrays: ArrayRecord) -> Records:
+    return Records.unrelated(arrays["images"].numpy(), arrays["labels"].numpy())
+
+
+def size_of(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())

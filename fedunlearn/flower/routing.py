@@ -1,0 +1,44 @@
+"""Sends a request to the one client that holds its data."""
+
+from flwr.app import ArrayRecord, RecordDict
+
+from fedunlearn.data.records import Records
+from fedunlearn.errors import Failure
+from fedunlearn.flower import messages
+from fedunlearn.flower.link import Link, error_of
+from fedunlearn.flower.messages import MeasureOrder, RequestOrder, RequestReply, UnlearnOrder
+from fedunlearn.weights import Weights
+
+
+def route_unlearning(
+    link: Link, order: UnlearnOrder, weights: Weights, reference: Records
+) -> tuple[Weights, RequestReply]:
+    """Return the client's candidate, and what the client measured on it."""
+    reply, content = _ask(link, order, reference, model=messages.pack_weights(weights))
+    try:
+        return messages.unpack_weights(content.array_records["model"], like=weights), reply
+    except (KeyError, TypeError, ValueError) as error:
+        raise Failure(f"{order.client} sent a misshapen model: {error}.") from None
+
+
+def route_measurement(
+    link: Link, order: MeasureOrder, weights: Weights, candidate: Weights, reference: Records
+) -> RequestReply:
+    parts = {"model": messages.pack_weights(weights), "candidate": messages.pack_weights(candidate)}
+    return _ask(link, order, reference, **parts)[0]
+
+
+def _ask(
+    link: Link, order: RequestOrder, reference: Records, **parts: ArrayRecord
+) -> tuple[RequestReply, RecordDict]:
+    replies = link.exchange(
+        [link.message(order, reference=messages.pack_records(reference), **parts)]
+    )
+    if not replies:
+        raise Failure(f"{order.client} did not answer within {link.timeout:g} s.")
+    if replies[0].has_error():
+        raise Failure(f"{order.client} failed: {error_of(replies[0])}")
+    try:
+        return messages.unpack(replies[0].content, RequestReply), replies[0].content
+    except (KeyError, ValueError):
+        raise Failure(f"{order.client} sent a reply that cannot be read.") from None

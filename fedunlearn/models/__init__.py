@@ -1,0 +1,1 @@
+"""The classifier, its weights, and the hardware that it runs on. Plain PyTorch."""

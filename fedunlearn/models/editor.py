@@ -1,0 +1,88 @@
+"""Changes a model's answers on some images while disturbing it as little as possible on others.
+
+Each layer's gradient is divided by the covariance of that layer's inputs on the images to protect,
+as in the input factor of K-FAC (Martens and Grosse, 2015). A step then runs along directions that
+those images hardly use. Its length is given in units of the loss, so there is no learning rate.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fedunlearn.data.records import Images
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.small_maps import SmallMapConv
+
+Layer = nn.Conv2d | nn.Linear | SmallMapConv
+DAMPING = 0.003
+MOST_VECTORS = 2048
+
+
+class Editor:
+    def __init__(self, model: Classifier, layers: Sequence[Layer], protected: Images) -> None:
+        self.layers = layers
+        self.weights: list[Tensor] = [layer.weight for layer in layers]
+        dtype = torch.bfloat16 if model.hardware.bfloat16 else torch.float32
+        self.inverses = [_inverse(c).to(dtype) for c in _covariances(model, layers, protected)]
+
+    def gradient(self, loss: Tensor) -> list[Tensor]:
+        return list(torch.autograd.grad(loss, self.weights))
+
+    def direction(self, gradient: Sequence[Tensor]) -> list[Tensor]:
+        """Return the step that, to first order, lowers the gradient's loss by 1."""
+        steps = []
+        for layer, part, inverse in zip(self.layers, gradient, self.inverses, strict=True):
+            inputs = 1 if isinstance(layer, nn.Conv2d) else -1
+            step = part.movedim(inputs, -1).to(inverse.dtype) @ inverse
+            steps.append(step.movedim(-1, inputs).float())
+        slope = torch.stack([(s * g).sum() for s, g in zip(steps, gradient, strict=True)]).sum()
+        return [step / -slope.clamp(min=1e-12) for step in steps]
+
+    @torch.no_grad()
+    def move(self, direction: Sequence[Tensor], length: float) -> None:
+        for weight, step in zip(self.weights, direction, strict=True):
+            weight.add_(step, alpha=length)
+
+
+@contextmanager
+def editing(model: Classifier, protected: Images) -> Iterator[Editor]:
+    """Edit the later half of the layers, without the head. BatchNorm stays frozen.
+
+    Early layers serve every image alike, so changing them costs accuracy. A change to the head
+    alone would hide an answer and leave the features that gave it.
+    """
+    *body, _ = (module for module in model.network.modules() if isinstance(module, Layer))
+    layers = [layer for layer in body[len(body) // 2 :] if getattr(layer, "groups", 1) == 1]
+    model.network.eval().requires_grad_(False)
+    for layer in layers:
+        layer.weight.requires_grad_(True)
+    try:
+        yield Editor(model, layers, protected)
+    finally:
+        model.network.requires_grad_(True)
+
+
+def _covariances(model: Classifier, layers: Sequence[Layer], images: Images) -> list[Tensor]:
+    sums: dict[nn.Module, Tensor] = {}
+
+    def add(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        channels_last = inputs[0] if isinstance(layer, nn.Linear) else inputs[0].movedim(1, -1)
+        vectors = channels_last.flatten(0, -2)
+        # An odd stride, so that the sample does not keep to one place on the map.
+        vectors = vectors[:: len(vectors) // MOST_VECTORS | 1].float()
+        with torch.autocast(model.hardware.device, enabled=False):
+            sums[layer] = vectors.T @ vectors + sums.get(layer, 0)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(add))
+        model.logits(images)
+    return [sums[layer] for layer in layers]
+
+
+def _inverse(covariance: Tensor) -> Tensor:
+    damping = DAMPING * covariance.diag().mean() + 1e-6
+    identity = torch.eye(len(covariance), device=covariance.device)
+    return torch.cholesky_inverse(torch.linalg.cholesky(covariance + damping * identity))

@@ -1,0 +1,86 @@
+"""Convolutions over maps so small that they are better done as one matrix product.
+
+At 28 px, ResNet18's last two stages see 2x2 and 1x1 maps. Most taps of the last stage only ever
+meet padding, so they are dropped: 4.2M of 11.2M parameters remain, and the outputs are the same.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class SmallMapConv(nn.Module):
+    """A square convolution in which every output sees the whole input.
+
+    The weight is held channels-last as a plain contiguous tensor, which the fused optimizer updates
+    without copying. The state dict shows it in a convolution's usual order.
+    """
+
+    taps: Tensor
+
+    def __init__(self, conv: nn.Conv2d, taps: Tensor) -> None:
+        super().__init__()
+        self.side = len(taps)
+        self.live = slice(int(taps.min()), int(taps.max()) + 1)
+        self.full_shape = conv.weight.shape
+        live = conv.weight.detach()[:, :, self.live, self.live]
+        self.weight = nn.Parameter(live.permute(0, 2, 3, 1).contiguous())
+        taps = taps - self.live.start
+        pairs = taps[:, None, :, None] * live.shape[-1] + taps[None, :, None, :]
+        self.register_buffer("taps", pairs.flatten(), persistent=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        weight = self.weight.to(maps.dtype).flatten(1, 2)
+        if self.side > 1:
+            weight = weight.index_select(1, self.taps)
+        pixels = maps.permute(0, 2, 3, 1).flatten(1)
+        result = functional.linear(pixels, weight.view(-1, pixels.shape[1]))
+        result = result.view(len(maps), -1, self.side, self.side)
+        return result.contiguous(memory_format=torch.channels_last)
+
+    def full_weight(self) -> Tensor:
+        """Return the weight of the convolution that this replaced, with zeros at dead taps."""
+        weight = torch.zeros(self.full_shape)
+        weight[:, :, self.live, self.live] = self.weight.detach().permute(0, 3, 1, 2)
+        return weight
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight.detach().permute(0, 3, 1, 2)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any) -> None:
+        self.weight.detach().copy_(state_dict[f"{prefix}weight"].permute(0, 2, 3, 1))
+
+
+def fold_small_maps(network: nn.Module, image_size: int) -> None:
+    """Replace, in place, each convolution that is a `SmallMapConv` at this image size."""
+    sides: dict[nn.Module, tuple[int, int]] = {}
+
+    def note(conv: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        sides[conv] = inputs[0].shape[-1], output.shape[-1]
+
+    convs = {name: m for name, m in network.named_modules() if isinstance(m, nn.Conv2d)}
+    hooks = [conv.register_forward_hook(note) for conv in convs.values()]
+    with torch.no_grad():
+        network.eval()(torch.zeros(1, 3, image_size, image_size))
+    for hook in hooks:
+        hook.remove()
+
+    for name, conv in convs.items():
+        side_in, side_out = sides[conv]
+        starts = torch.arange(side_out) * conv.stride[0] - int(conv.padding[0])
+        taps = torch.arange(side_in) - starts[:, None]  # which tap joins each output to each input
+        if taps.min() >= 0 and taps.max() < conv.kernel_size[0]:
+            network.set_submodule(name, SmallMapConv(conv, taps))
+        else:
+            conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def unfolded_weights(network: nn.Module) -> dict[str, Tensor]:
+    """Return the state dict that the network would have without `fold_small_maps`."""
+    weights = dict(network.state_dict())
+    for name, module in network.named_modules():
+        if isinstance(module, SmallMapConv):
+            weights[f"{name}.weight"] = module.full_weight()
+    return {name: tensor.cpu().contiguous() for name, tensor in weights.items()}

@@ -1,0 +1,78 @@
+"""The evidence for one request. docs/evidence.md describes each field."""
+
+from typing import Any, Literal
+
+from fedunlearn.documents import Document
+from fedunlearn.evidence.findings import Findings, Verdict
+
+
+class Performance(Document):
+    """A model on the server's validation data."""
+
+    accuracy: float | None
+    """On the classes that remain."""
+    recall: dict[str, float]
+
+
+class Validation(Document):
+    records: int
+    budget: float
+    before: Performance
+    after: Performance | None
+
+
+class Seconds(Document):
+    unlearning: float
+    evidence: float
+    total: float
+
+
+class Traffic(Document):
+    contacted: list[str] = []
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+class Export(Document):
+    file: str
+    model: str
+    time: str
+
+
+class Receipt(Document):
+    format: int = 1
+    request: str
+    kind: str
+    client: str
+    label: str | None
+    records: int | None
+    status: Literal["applied", "open"]
+    method: str
+    verdict: Verdict
+    confirmed_by_retraining: bool
+    reasons: list[str]
+    refusals: list[str]
+    next_steps: list[str]
+    dry_run: bool
+    partial: bool
+    held_elsewhere: list[str]
+    round: int
+    settings: dict[str, Any]
+    model_before: str
+    model_after: str
+    """The same as `model_before` unless the status is `applied`."""
+    candidate: str
+    classes_gone: list[str]
+    """Classes that no client trains on any more. `validation` leaves them out of its accuracy."""
+    validation: Validation
+    forget_set: Findings | None
+    seconds: Seconds
+    traffic: Traffic
+    older_models_kept: list[str]
+    earlier_exports: list[Export]
+    time: str | None = None
+    ledger_head: str | None = None
+    """The hash of the event that holds this receipt. With `time`, it is added from the ledger."""
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"

@@ -1,0 +1,99 @@
+"""Every setting of a federation, declared once. A method's settings stand beside the method."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedunlearn.configuration import Section
+
+
+class Partition(Section):
+    kind: Literal["iid", "dirichlet"] = "iid"
+    alpha: float = Field(0.5, gt=0)
+
+
+class Architecture(Section):
+    stem: Literal["7x7", "3x3"] = "7x7"
+    norm: Literal["batch", "group"] = "batch"
+
+
+class Training(Section):
+    lr: float = Field(0.05, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(5e-4, ge=0)
+    batch_size: int = Field(64, ge=2)
+    epochs: int = Field(1, ge=1)
+    warmup: int = Field(2, ge=1)
+    decay_after: int = Field(14, ge=0)
+    decay: float = Field(0.3, gt=0, le=1)
+    fraction: float = Field(1.0, gt=0, le=1)
+    quorum: float = Field(0.5, gt=0, le=1)
+
+    def lr_at(self, server_round: int) -> float:
+        """The planned number of rounds plays no part, so continuing never rewrites the past."""
+        rising = min(1.0, server_round / self.warmup)
+        return self.lr * rising * (self.decay if server_round > self.decay_after else 1.0)
+
+
+class Marker(Section):
+    """The paper's backdoor: a patch and a false label on a share of one client's records."""
+
+    share: float = Field(gt=0, le=1)
+    client: str = "client-0"
+    label: str = "1"
+    pattern: Literal["square", "checker", "noise"] = "square"
+    shade: int = Field(0, ge=0, le=255)
+    size: int = Field(5, ge=1)
+    row: int = Field(2, ge=0)
+    column: int = Field(2, ge=0)
+
+
+class ClassOwner(Section):
+    """Gives every record of one class to one client."""
+
+    label: str
+    client: str = "client-0"
+
+
+class Scenario(Section):
+    marker: Marker | None = None
+    class_owner: ClassOwner | None = None
+
+
+class Guard(Section):
+    budget: float = Field(2.0, ge=0, le=100)
+
+
+class Runtime(Section):
+    """How this command uses the machine. These settings are not stored."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32"] = "auto"
+    cpus_per_client: int = Field(1, ge=1)
+    gpus_per_client: float | None = Field(None, gt=0, le=1)
+    timeout: float = Field(3600, gt=0)
+
+
+class Settings(Section):
+    dataset: str = "digits"
+    image_size: int | None = Field(None, ge=8)
+    data_dir: str = "~/.medmnist"
+    clients: int = Field(10, ge=1)
+    rounds: int = Field(20, ge=1)
+    seed: int = Field(0, ge=0)
+    keep_history: bool = False
+    partition: Partition = Partition()
+    model: Architecture = Architecture()
+    training: Training = Training()
+    scenario: Scenario = Scenario()
+    guard: Guard = Guard()
+    runtime: Runtime = Runtime()
+
+
+class Blueprint(Section):
+    """All that is needed to build a federation's model."""
+
+    architecture: Architecture
+    classes: int
+    image_size: int
+    seed: int

@@ -1,0 +1,51 @@
+"""The model files of a federation. A file counts only once the ledger names it."""
+
+import hashlib
+from collections.abc import Collection
+from pathlib import Path
+
+import safetensors.numpy
+
+from fedunlearn.documents import Document
+from fedunlearn.errors import Failure
+from fedunlearn.store.atomic import write_atomically
+from fedunlearn.weights import Weights
+
+
+class Checkpoint(Document):
+    file: str
+    sha256: str
+
+
+def fingerprint(weights: Weights) -> str:
+    """Return the SHA-256 that a checkpoint of these weights has."""
+    return hashlib.sha256(safetensors.numpy.save(weights)).hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def save(self, weights: Weights, title: str) -> Checkpoint:
+        content = safetensors.numpy.save(weights)
+        sha256 = hashlib.sha256(content).hexdigest()
+        checkpoint = Checkpoint(file=f"{title}-{sha256[:8]}.safetensors", sha256=sha256)
+        write_atomically(self.directory / checkpoint.file, content)
+        return checkpoint
+
+    def load(self, checkpoint: Checkpoint) -> Weights:
+        path = self.directory / checkpoint.file
+        if not path.exists():
+            raise Failure(f"The model file {path} is missing.")
+        content = path.read_bytes()
+        if hashlib.sha256(content).hexdigest() != checkpoint.sha256:
+            raise Failure(f"The model file {path} was altered: its hash is not the ledger's.")
+        return safetensors.numpy.load(content)
+
+    def files(self) -> list[str]:
+        return sorted(path.name for path in self.directory.glob("*.safetensors*"))
+
+    def keep_only(self, kept: Collection[Checkpoint]) -> None:
+        """Delete every other model file, those that a crash left half-written included."""
+        for file in set(self.files()) - {checkpoint.file for checkpoint in kept}:
+            (self.directory / file).unlink()

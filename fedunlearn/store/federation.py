@@ -1,0 +1,98 @@
+"""A federation's directory. It holds no absolute path of its own, so it can be moved or copied."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from fedunlearn.data.records import Records
+from fedunlearn.errors import BadInput
+from fedunlearn.request import Request
+from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.checkpoints import Checkpoints
+from fedunlearn.store.events import EVENT, Created, Event, Planned, Requested
+from fedunlearn.store.ledger import Entry, Ledger
+from fedunlearn.store.site import Site
+from fedunlearn.store.state import State
+
+LEDGER = "ledger.sqlite"
+LOCK = ".lock"
+Split = Literal["validation", "reference", "test"]
+
+
+def exists(directory: Path) -> bool:
+    return (directory / LEDGER).is_file()
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Keep every other command out. The lock ends with its process, however that ends."""
+    lock = FileLock(directory / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise BadInput(f"{directory} is busy with another command; wait for it to end.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Federation:
+    def __init__(self, directory: Path) -> None:
+        if not exists(directory):
+            raise BadInput(f"{directory} is not a federation; `fedunlearn train` creates one.")
+        self.directory = directory
+        self.ledger = Ledger(directory / LEDGER)
+        self.checkpoints = Checkpoints(directory / "models")
+        self.reload()
+
+    def reload(self) -> None:
+        first, *later = entries = self.ledger.entries()
+        self.state = State(Created.model_validate_json(first.body))
+        for entry in later:
+            self.state.apply(EVENT.validate_json(entry.body), entry)
+        self.head = entries[-1]
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        with locked(self.directory):
+            self.reload()
+            yield
+
+    def record(self, event: Event) -> None:
+        entry = Entry.after(self.head, event.model_dump_json())
+        self.ledger.append(entry)
+        self.state.apply(event, entry)
+        self.head = entry
+
+    def plan(self, rounds: int) -> None:
+        if rounds != self.state.planned_rounds and rounds >= self.state.round:
+            self.record(Planned(rounds=rounds))
+
+    def file_request(self, request: Request) -> None:
+        if self.state.requests.get(request.id) != request:
+            self.record(Requested(request=request))
+
+    def settle(self) -> None:
+        """Bring the files in line with the ledger. Safe to repeat, so it also mends a crash.
+
+        Models go first: a receipt may say that they are deleted only once they are.
+        """
+        models = self.state.models
+        self.checkpoints.keep_only(models if self.state.settings.keep_history else models[-1:])
+        for request, receipt in self.state.receipts.items():
+            path, content = self.receipt_path(request), receipt.to_json().encode()
+            if not path.exists() or path.read_bytes() != content:
+                write_atomically(path, content)
+
+    def receipt_path(self, request: str) -> Path:
+        return self.directory / "receipts" / f"{request}.json"
+
+    def split(self, name: Split) -> Records:
+        return Records.load(self.directory / "data" / name)
+
+    def site(self, client: str) -> Site:
+        return Site.simulated(self.directory, client)

@@ -1,0 +1,51 @@
+"""One client's share of a FedAvg round."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fedunlearn.data.records import Integers, Records
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.settings import Training
+
+
+def batches(count: int, size: int, rng: np.random.Generator) -> list[Integers]:
+    """Shuffle rows into batches of nearly equal size, so that none is left with a single row."""
+    parts = max(1, min(math.ceil(count / size), count // 2))
+    return np.array_split(rng.permutation(count), parts)
+
+
+def use_batch_statistics(model: Classifier, wanted: bool, records: int) -> None:
+    """Set BatchNorm's mode. One record has no statistics on a 1x1 map, so it gets the stored ones."""
+    model.network.train(wanted and records > 1)
+
+
+def train_locally(
+    model: Classifier,
+    records: Records,
+    settings: Training,
+    *,
+    server_round: int,
+    rng: np.random.Generator,
+) -> None:
+    optimizer = torch.optim.SGD(
+        model.network.parameters(),
+        lr=settings.lr_at(server_round),
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        fused=True,
+    )
+    images, labels = model.tensor(records.images), model.tensor(records.labels)
+    use_batch_statistics(model, True, len(records))
+    for _ in range(settings.epochs):
+        for rows in map(model.tensor, batches(len(records), settings.batch_size, rng)):
+            loss = functional.cross_entropy(model(model.inputs(images[rows])), labels[rows])
+            descend(optimizer, loss)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+    torch.autograd.backward(loss)
+    optimizer.step()
+    optimizer.zero_grad()

@@ -1,0 +1,1 @@
+"""The Flower ServerApp: rounds, requests, evaluation on the server's data, guard and commit."""

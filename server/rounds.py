@@ -1,0 +1,43 @@
+"""Trains up to a total number of rounds. Each round is committed, so a crash costs at most one."""
+
+import time
+
+from fedunlearn.errors import Failure
+from fedunlearn.progress import Notice, Progress
+from fedunlearn.store.events import Trained, to_digits
+from server.run import Run
+from strategies.fedavg import FedAvg
+
+
+def train(run: Run, total: int) -> None:
+    federation, strategy = run.federation, FedAvg(run.roster)
+    federation.plan(total)
+    federation.settle()
+    rounds = range(run.state.round + 1, total + 1)
+    if rounds and not run.state.active:
+        raise Failure("Every client has withdrawn, so there is nobody to train.")
+
+    weights = run.current_weights()
+    run.report(Progress(task="Training", done=run.state.round, total=total))
+    for server_round in rounds:
+        started = time.perf_counter()
+        weights = strategy.run_round(server_round, weights)
+        correct = run.validate(weights)
+        checkpoint = federation.checkpoints.save(weights, f"round-{server_round:04}")
+        federation.record(
+            Trained(
+                round=server_round,
+                model=checkpoint,
+                seconds=time.perf_counter() - started,
+                val_accuracy=correct.mean(),
+                val_correct=to_digits(correct),
+                classes=strategy.attendance.classes,
+                dropped=strategy.attendance.dropped,
+            )
+        )
+        federation.settle()
+        for note in strategy.attendance.notes:
+            run.report(Notice(text=note))
+        detail = f"validation accuracy {correct.mean():.1%}"
+        run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
+    run.record_test_score()

@@ -1,0 +1,68 @@
+"""Reads a job from Flower's run config, for `flwr run .`. The keys are in docs/flower.md."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedunlearn.configuration import gather, split_off
+from fedunlearn.errors import BadInput
+from fedunlearn.job import Forget, Job, Train
+from fedunlearn.methods import DEFAULT, PREFIX, find_method
+from fedunlearn.simulation import intake
+from fedunlearn.simulation.founding import open_or_found, settings_for
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.site import UnknownRecords
+
+
+@contextmanager
+def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job]]:
+    """Yield the federation, under its lock, and a job that trains and then serves one request."""
+    text = {key: str(value) for key, value in run_config.items() if value != ""}
+    directory = _path(text, "directory")
+    if directory is None:
+        raise BadInput("Name the federation: --run-config \"directory='$PWD/runs/first'\".")
+    pairs = shlex.split(text.get("set", ""))
+    given = gather(
+        _path(text, "config"), pairs, dataset=text.get("dataset"), rounds=text.get("rounds")
+    )
+    method_settings, given = split_off(given, PREFIX)
+    method = find_method(text.get("method", DEFAULT))
+    method.settings(method_settings)
+    settings = settings_for(directory, given)
+    ask = intake.Ask(
+        client=text.get("client"),
+        records=_path(text, "records"),
+        label=text.get("class"),
+        everything=text["all"].lower() == "true",
+    )
+
+    with open_or_found(directory, settings) as federation:
+        steps: list[Train | Forget] = [Train(rounds=settings.rounds)]
+        if ask != intake.Ask():
+            try:
+                draft = intake.check(federation, ask)
+            except UnknownRecords:
+                # Flower stores this message, so it may not quote an id.
+                raise BadInput(
+                    f"{ask.records} names records that the client does not have."
+                ) from None
+            draft.leave_at(federation.site(draft.request.client))
+            steps.append(
+                Forget(
+                    request=draft.request,
+                    guard=settings.guard,
+                    method=method.name,
+                    settings=method_settings,
+                )
+            )
+        yield federation, Job(runtime=settings.runtime, steps=steps)
+
+
+def _path(text: Mapping[str, str], key: str) -> Path | None:
+    if key not in text:
+        return None
+    if not Path(text[key]).is_absolute():
+        # Flower's background SuperLink keeps the working directory of whichever run came first.
+        raise BadInput(f'The run config\'s "{key}" must be an absolute path; begin it with $PWD.')
+    return Path(text[key])

@@ -1,0 +1,14 @@
+"""Flower strategies: FedAvg, and one file for each way of answering a request."""
+
+from collections.abc import Callable
+
+from fedunlearn.methods import Method, Needs
+from strategies import requester, retrain
+from strategies.assignment import Assignment, Candidate
+
+Answer = Callable[[Assignment], Candidate]
+ANSWERS: dict[str, Answer] = {"retrain": retrain.answer}
+
+
+def answer_for(method: Method) -> Answer:
+    return requester.answer if method.needs is Needs.REQUESTER else ANSWERS[method.name]

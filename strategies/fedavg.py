@@ -1,0 +1,145 @@
+"""FedAvg (McMahan et al., 2017), with a quorum and a check of every update."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from logging import INFO
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.common import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedunlearn.errors import Failure
+from fedunlearn.flower import messages
+from fedunlearn.flower.link import error_of
+from fedunlearn.flower.messages import TrainOrder, TrainReply
+from fedunlearn.progress import Progress, Reporter
+from fedunlearn.randomness import stream
+from fedunlearn.weights import Weights, is_finite, weighted_mean
+from strategies.roster import Roster
+
+
+@dataclass
+class Attendance:
+    """Who took part in a round, with the classes they trained on, and who did not, and why."""
+
+    server_round: int
+    classes: dict[str, list[int]] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"Round {self.server_round} left out {c}: {why}." for c, why in self.dropped.items()
+        ]
+
+
+class FedAvg(Strategy):
+    """Its arrays are one flat array, laid out like the weights that `run_round` is given."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.settings = roster.state.settings
+        self.attendance = Attendance(0)
+        self._like: Weights = {}
+
+    def run_round(self, server_round: int, weights: Weights) -> Weights:
+        """`Strategy.start` always counts from round 1, so it cannot resume; this can."""
+        link, self._like = self.roster.link, weights
+        arrays = messages.pack_weights(weights)
+        orders = self.configure_train(server_round, arrays, ConfigRecord(), link.grid)
+        mean, _ = self.aggregate_train(server_round, link.exchange(orders))
+        return weights if mean is None else messages.unpack_weights(mean, like=weights)
+
+    def run(
+        self, weights: Weights, rounds: range, report: Reporter, task: str
+    ) -> tuple[Weights, list[str]]:
+        """Run rounds that are not checkpointed. Return the result, and who was left out when."""
+        notes = []
+        report(Progress(task=task, done=0, total=len(rounds)))
+        for done, server_round in enumerate(rounds, start=1):
+            weights = self.run_round(server_round, weights)
+            notes += self.attendance.notes
+            report(Progress(task=task, done=done, total=len(rounds)))
+        return weights, notes
+
+    def sample(self, server_round: int) -> list[str]:
+        """Each client draws its own lot, so that one's withdrawal does not reshuffle the rest."""
+        active, seed = self.roster.active, self.settings.seed
+        count = max(1, round(self.settings.training.fraction * len(active)))
+        drawn = sorted(active, key=lambda c: stream(seed, "sampling", server_round, c).random())
+        return [client for client in active if client in drawn[:count]]
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        for client in self.sample(server_round):
+            fields = self.roster.order_for(client)
+            order = TrainOrder(**fields, server_round=server_round, training=self.settings.training)
+            yield self.roster.link.message(order, model=arrays)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        link, asked = self.roster.link, self.sample(server_round)
+        reply_of = {link.sender(reply): reply for reply in replies}
+        self.attendance = attendance = Attendance(server_round)
+        updates = {}
+        for client in asked:
+            try:
+                reply, update = self._read(reply_of.get(client))
+            except Failure as problem:
+                attendance.dropped[client] = str(problem)
+                continue
+            attendance.classes[client] = reply.classes
+            if update is not None:
+                updates[client] = update, reply.records
+
+        # Clients without records answer, but can neither make a quorum nor break one.
+        expected = len(updates) + len(attendance.dropped)
+        needed = math.ceil(round(self.settings.training.quorum * expected, 9))
+        if len(updates) < needed:
+            client, why = next(iter(attendance.dropped.items()))
+            raise Failure(
+                f"Round {server_round} got {len(updates)} usable updates, and its quorum is "
+                f"{needed}. {client}: {why}."
+            )
+        if not updates:
+            return None, None
+        records = sum(count for _, count in updates.values())
+        return messages.pack_weights(weighted_mean(updates)), MetricRecord(
+            {"num-examples": records}
+        )
+
+    def _read(self, message: Message | None) -> tuple[TrainReply, Weights | None]:
+        if message is None:
+            raise Failure(f"no answer within {self.roster.link.timeout:g} s")
+        if message.has_error():
+            raise Failure(f"it failed ({error_of(message)})")
+        try:
+            reply = messages.unpack(message.content, TrainReply)
+            if reply.records == 0:
+                return reply, None
+            update = messages.unpack_weights(
+                message.content.array_records["model"], like=self._like
+            )
+        except (EOFError, KeyError, TypeError, ValueError):
+            raise Failure("its update is misshapen") from None
+        if not is_finite(update):
+            raise Failure("its update is not finite")
+        return reply, update
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """No client evaluates: the server does, on its own data."""
+        return []
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return None
+
+    def summary(self) -> None:
+        log(INFO, "FedAvg: %s", self.settings.training)
