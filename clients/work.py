@@ -7,6 +7,7 @@ from pathlib import Path
 import joblib
 from flwr.app import Context, Message
 
+from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
 from fedunlearn.flower.handler import handle_measurement, handle_unlearning
 from fedunlearn.flower.messages import Order, RequestOrder, TrainOrder, TrainReply
@@ -53,6 +54,8 @@ def _serve_request(handle: Callable[..., Message], message: Message, context: Co
 
 def _site(order: Order, context: Context) -> Site:
     site = Site.simulated(Path(str(context.run_config["directory"])), order.client)
+    if not site.exists():
+        raise Failure("its files are gone")
     for request in order.excluded:
         site.exclude(request)
     return site
@@ -65,6 +68,6 @@ def _model(message: Message, order: Order) -> Classifier:
 
 @lru_cache(maxsize=1)
 def _blank_model(blueprint: Blueprint, hardware: Hardware) -> tuple[Classifier, Weights]:
-    """Built once a process. Clients on one Ray actor share it, but each overwrites all its state."""
+    """Built once a process. Clients on one Ray actor share it; each overwrites all of it."""
     model = Classifier.build(blueprint, hardware)
     return model, model.weights()

@@ -24,15 +24,17 @@ class Training(Section):
     batch_size: int = Field(64, ge=2)
     epochs: int = Field(1, ge=1)
     warmup: int = Field(2, ge=1)
-    decay_after: int = Field(14, ge=0)
-    decay: float = Field(0.3, gt=0, le=1)
+    decay_after: int = Field(13, ge=0)
+    decay: float = Field(0.65, gt=0, le=1)
+    decay_floor: float = Field(0.1, gt=0, le=1)
     fraction: float = Field(1.0, gt=0, le=1)
     quorum: float = Field(0.5, gt=0, le=1)
 
     def lr_at(self, server_round: int) -> float:
         """The planned number of rounds plays no part, so continuing never rewrites the past."""
         rising = min(1.0, server_round / self.warmup)
-        return self.lr * rising * (self.decay if server_round > self.decay_after else 1.0)
+        falling = max(self.decay_floor, self.decay ** max(0, server_round - self.decay_after))
+        return self.lr * rising * falling
 
 
 class Marker(Section):

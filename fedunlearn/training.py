@@ -18,7 +18,7 @@ def batches(count: int, size: int, rng: np.random.Generator) -> list[Integers]:
 
 
 def use_batch_statistics(model: Classifier, wanted: bool, records: int) -> None:
-    """Set BatchNorm's mode. One record has no statistics on a 1x1 map, so it gets the stored ones."""
+    """Set BatchNorm's mode. One record has no statistics on a 1x1 map: it gets the stored ones."""
     model.network.train(wanted and records > 1)
 
 

@@ -65,7 +65,7 @@ def write_receipt(
 def covered_by(receipt: Receipt, state: State) -> Iterator[Receipt]:
     """Yield receipts for the other requests that an applied one settles too.
 
-    Retraining leaves out everything ever excluded, and a withdrawal names all of a client's records.
+    Retraining leaves out all that was ever excluded; a withdrawal names all of a client's records.
     """
     exact = receipt.verdict == "exact"
     withdrawn = receipt.client if receipt.kind == "client" else None

@@ -9,7 +9,7 @@ from fedunlearn.store.federation import Federation
 
 
 def status(directory: options.Directory, as_json: options.Json = False) -> None:
-    """Show requests, open ones first, then training and clients. Works while another command runs."""
+    """Show requests, open ones first, then training and clients. Works on a busy federation."""
     federation = Federation(directory)
     state, document = federation.state, status_of(federation)
     if as_json:

@@ -23,7 +23,7 @@ class Order(Document):
     blueprint: Blueprint
     runtime: Runtime
     excluded: list[str]
-    """All of this client's requests. Repeating them covers a crash that came before an exclusion."""
+    """All of this client's requests. Repeated, in case a crash came before an exclusion."""
     trial: str | None
     """A dry run's request, to be left out of this message alone."""
     retired: list[int]

@@ -1,4 +1,4 @@
-"""How `maverick` forgets ordinary records: it takes back their lead over unseen ones, and no more."""
+"""How `maverick` forgets ordinary records: it takes back their lead over unseen ones."""
 
 import numpy as np
 import torch

@@ -48,7 +48,7 @@ class Classifier:
         return torch.tensor(array, device=self.hardware.device)
 
     def inputs(self, images: Images | Tensor) -> Tensor:
-        """Normalise 0..255 pixels into a channels-last batch. Grey is repeated to three channels."""
+        """Normalise 0..255 pixels into a channels-last batch. Grey becomes three channels."""
         pixels = images if isinstance(images, Tensor) else self.tensor(images)
         return ((pixels / 255 - self._mean) / self._std).permute(0, 3, 1, 2)
 

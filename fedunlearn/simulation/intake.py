@@ -32,7 +32,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Draft:
-    """A checked request. `rows` is `None` if its site has it already."""
+    """A checked request. `rows` is `None` if its site has it already, or is gone."""
 
     request: Request
     rows: Integers | None = None
@@ -52,7 +52,8 @@ def filed(federation: Federation, draft: Draft, *, dry_run: bool) -> Iterator[No
     draft.leave_at(site)
     if not dry_run:
         federation.file_request(draft.request)
-        site.exclude(draft.request.id)
+        if site.exists():
+            site.exclude(draft.request.id)
         federation.settle()
     try:
         yield
@@ -80,7 +81,12 @@ def check(federation: Federation, ask: Ask) -> Draft:
         earlier = state.requests_of(site.name, ["client"])
         if earlier:
             return Draft(state.requests[earlier[0]])
-        return _new(federation, site, np.arange(len(site.records)), kind="client")
+        rows = np.arange(len(site.records)) if site.exists() else None
+        return _new(federation, site, rows, kind="client")
+    if not site.exists():
+        raise BadInput(
+            f"The files of {site.name} are gone; withdraw it with --all --method retrain."
+        )
     if ask.label is not None:
         return _of_class(federation, site, class_index(ask.label, state.classes))
     if ask.records is not None:
@@ -120,6 +126,8 @@ def _of_patient(federation: Federation, site: Site, patient: str) -> Draft:
 
 def _still_holds(federation: Federation, client: str, patient: str) -> bool:
     site, state = federation.site(client), federation.state
+    if not site.exists():
+        return False
     forgotten = site.named_by(filter(state.is_applied, state.requests_of(client)))
     return not forgotten[site.rows_of_patient(patient)].all()
 
@@ -130,10 +138,10 @@ def _of_rows(federation: Federation, site: Site, rows: Integers, **fields: Any) 
     return Draft(state.requests[earlier]) if earlier else _new(federation, site, rows, **fields)
 
 
-def _new(federation: Federation, site: Site, rows: Integers, **fields: Any) -> Draft:
+def _new(federation: Federation, site: Site, rows: Integers | None, **fields: Any) -> Draft:
     standing = federation.state.standing(site.name)
     if standing != "active":
         raise BadInput(f"{site.name} is {standing}; that request covers all of its records.")
-    count = len(rows) if len(rows) >= FEW else None
+    count = len(rows) if rows is not None and len(rows) >= FEW else None
     fields = {"id": f"r-{secrets.token_hex(4)}"} | fields
     return Draft(Request(client=site.name, records=count, **fields), rows)

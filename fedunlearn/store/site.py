@@ -29,6 +29,9 @@ class Site:
     def simulated(cls, federation: Path, name: str) -> Self:
         return cls(name, federation / "clients" / quote(name, safe="").replace(".", "%2E"))
 
+    def exists(self) -> bool:
+        return self.directory.is_dir()
+
     def create(self, records: Records, ids: Sequence[str], patients: Sequence[str] | None) -> None:
         records.save(self.directory / "records")
         (self.directory / "requests").mkdir()
@@ -79,7 +82,7 @@ class Site:
         return named
 
     def retained(self, *, retired: Collection[int], trial: str | None = None) -> Records:
-        """Return what may be trained on. `trial` is a dry run's request, left out just this once."""
+        """Return what may be trained on. `trial`, a dry run's request, is left out this once."""
         files = (self.directory / "requests").glob("*.excluded.json")
         excluded = [file.name.partition(".")[0] for file in files]
         left_out = self.named_by([*excluded, trial] if trial else excluded)

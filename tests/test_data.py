@@ -1,0 +1,120 @@
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedunlearn.configuration import gather, parse
+from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.id_list import read_ids
+from fedunlearn.data.partition import assign_clients
+from fedunlearn.data.records import Records
+from fedunlearn.data.scenario import give_class, plant
+from fedunlearn.data.sources import load_dataset
+from fedunlearn.errors import BadInput
+from fedunlearn.settings import ClassOwner, Marker, Partition, Settings
+
+
+def dataset_of(labels, patients):
+    records = Records(np.zeros((len(labels), 8, 8, 1), np.uint8), labels, patients)
+    return Dataset(list("abc"), records, records, records, np.arange(len(labels)).astype(str))
+
+
+@given(st.integers(0, 99), st.integers(1, 8), st.sampled_from(["iid", "dirichlet"]))
+def test_no_patient_is_split_across_clients(seed, clients, kind):
+    rng = np.random.default_rng(seed)
+    dataset = dataset_of(rng.integers(3, size=200), rng.integers(50, size=200))
+    settings = Settings(seed=seed, clients=clients, partition=Partition(kind=kind))
+    _, client_of = assign_clients(dataset, settings)
+    assert set(client_of) <= set(range(clients))
+    for patient in set(dataset.train.patients):
+        assert len(set(client_of[dataset.train.patients == patient])) == 1
+
+
+def test_iid_is_even_and_dirichlet_is_skewed():
+    dataset = dataset_of(np.arange(3000) % 3, np.arange(3000))
+
+    def counts(**partition):
+        _, client_of = assign_clients(dataset, Settings(partition=Partition(**partition)))
+        return np.histogram2d(client_of, dataset.train.labels, [np.arange(11), np.arange(4)])[0]
+
+    assert set(counts(kind="iid").sum(axis=1)) == {300}
+    assert counts(kind="dirichlet", alpha=0.1).std() > 5 * counts(kind="iid").std()
+
+
+def test_the_default_marker_is_the_papers():
+    records = Records.unrelated(np.full((10, 28, 28, 3), 200, np.uint8), np.zeros(10, np.int64))
+    planted, rows = plant(Marker(share=0.4), records, list("012"), np.random.default_rng(0))
+    assert len(rows) == 4
+    assert np.array_equal(np.flatnonzero(planted.labels == 1), rows)
+    assert (planted.images[rows, 2:7, 2:7] == 0).all()
+    assert (planted.images == 0).sum() == 4 * 25 * 3
+
+
+def test_a_class_owner_gets_the_whole_class():
+    train = dataset_of(np.arange(30) % 3, np.arange(30)).train
+    owner = ClassOwner(label="b", client="y")
+    client_of = give_class(owner, train, np.zeros(30, int), clients=["x", "y"], classes=list("abc"))
+    assert np.array_equal(client_of == 1, train.labels == 1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "007\nÄ 1\n",
+        "\ufeff007\r\n\r\n  Ä 1 \r\n007",
+        '"007"\r"Ä 1"\r',
+        "id\n007\nÄ 1\n",
+        "\ufeffnote; ID \r\nx;007\r\n;\r\ny;Ä 1\r\n",
+        'Id\tnote\n007\t"a\tb"\nÄ 1\t\n',
+        '\n"note","id"\n"a, b",007\nc, Ä 1\n',
+    ],
+)
+def test_an_id_list_reads_the_same_however_it_was_saved(content, tmp_path):
+    (tmp_path / "ids").write_bytes(content.encode())
+    assert read_ids(tmp_path / "ids") == ["007", "Ä 1"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"id,note\n,forgot the id\n", "has no id in the row"),
+        (b"id\n1,2\n", "more cells than columns"),
+        (b"id,ID\n1,2\n", "more than one"),
+        ("7\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_doubtful_id_list_is_refused(content, cause, tmp_path):
+    (tmp_path / "ids").write_bytes(content)
+    with pytest.raises(BadInput, match=cause):
+        read_ids(tmp_path / "ids")
+
+
+def test_flags_beat_pairs_which_beat_the_file(tmp_path):
+    file = tmp_path / "settings.yaml"
+    file.write_bytes(
+        b"\xef\xbb\xbfseed: 1\r\nrounds: 1\r\nTraining:\r\n  batch_size: 8\r\n  lr: 1e-3"
+    )
+    settings = parse(Settings, gather(file, ["seed=2", "rounds=2"], rounds=3, clients=None))
+    assert (settings.seed, settings.rounds, settings.clients) == (2, 3, 10)
+    assert (settings.training.batch_size, settings.training.lr) == (8, 0.001)
+
+
+@pytest.mark.parametrize(("size", "file"), [(28, "breastmnist.npz"), (64, "breastmnist_64.npz")])
+def test_medmnist_is_found_by_name_and_size(size, file, tiny_arrays, tmp_path):
+    arrays = {f"{s}_images": np.zeros((4, size, size), np.uint8) for s in ("train", "val", "test")}
+    arrays |= {f"{s}_labels": np.array([[0], [1], [0], [1]]) for s in ("train", "val", "test")}
+    np.savez(tmp_path / file, **arrays)
+    dataset = load_dataset(Settings(dataset="BreastMNIST", image_size=size, data_dir=str(tmp_path)))
+    assert dataset.classes == ["malignant", "normal, benign"]
+    assert dataset.train.images.shape == (4, size, size, 1)
+
+
+def test_a_missing_medmnist_file_is_downloaded_by_its_package(tiny_file, tmp_path, monkeypatch):
+    def download(url, root, filename, md5):
+        shutil.copy(tiny_file, root / filename)
+
+    monkeypatch.setattr("torchvision.datasets.utils.download_url", download)
+    dataset = load_dataset(Settings(dataset="bloodmnist", data_dir=str(tmp_path / "new")))
+    assert (len(dataset.train), dataset.classes[0]) == (90, "basophil")

@@ -1,0 +1,89 @@
+"""What the methods do to a trained model, judged on the test split."""
+
+import numpy as np
+import pytest
+import torch
+
+from fedunlearn.methods.maverick_paper import sensitivity
+from tests.conftest import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets
+
+
+def test_eq_4_matches_a_case_worked_out_by_hand():
+    # f(x) = (3 x1, 4 x2). The first draw moves f by (3, 4) for |delta| = sqrt 2; the second by
+    # (0, 8) for |delta| = 2. The mean of the ratios is (5 / sqrt 2 + 4) / 2.
+    def f(x):
+        return x * torch.tensor([3.0, 4.0])
+
+    x, deltas = torch.tensor([[1.0, 2.0]]), [torch.tensor([[1.0, 1.0]]), torch.tensor([[0.0, 2.0]])]
+    assert sensitivity(f, x, deltas).item() == pytest.approx(3.76777, abs=1e-5)
+    assert sensitivity(f, x, deltas, lipschitz=False).item() == pytest.approx(6.5)
+
+
+@pytest.mark.parametrize("withdraw", [False, True])
+def test_a_marker_goes_and_stays_gone(withdraw, cli, marked):
+    before = cli.status(marked)["test"]
+    assert before["marker_success"] > 0.9
+    what = ["--all"] if withdraw else ["--records", marked_ids(marked)]
+    receipt = cli.forget(marked, "client-0", *what)
+    assert (receipt["verdict"], receipt["confirmed_by_retraining"]) == ("forgotten", False)
+    for rounds in (8, 10):
+        cli("train", marked, "--rounds", rounds)
+        after = cli.status(marked)["test"]
+        assert after["marker_success"] <= 0.03
+        assert after["accuracy"] >= before["accuracy"] - 0.025
+
+
+def test_a_class_goes_and_stays_gone(cli, marked):
+    before = cli.status(marked)["test"]["recall"]
+    assert before.pop("7") > 0.8
+    assert cli.forget(marked, "client-2", "--class", "7")["verdict"] == "forgotten"
+    for rounds in (8, 10):
+        cli("train", marked, "--rounds", rounds)
+        after = cli.status(marked)["test"]["recall"]
+        assert after.pop("7") == 0
+        assert np.mean(list(after.values())) >= np.mean(list(before.values())) - 0.025
+
+
+def test_a_class_leaves_with_its_only_holder(cli, tmp_path):
+    owner = sets("scenario.class-owner.label=4", "scenario.class-owner.client=client-1")
+    cli("train", tmp_path / "f", *MARKED_DIGITS, "--clients", 2, "--rounds", 6, *owner)
+    assert cli.status(tmp_path / "f")["test"]["recall"]["4"] > 0.3
+    receipt = cli.forget(tmp_path / "f", "client-1", "--all", *sets("guard.budget=5"))
+    assert (receipt["verdict"], receipt["classes_gone"]) == ("forgotten", ["4"])
+    assert cli.status(tmp_path / "f")["test"]["recall"]["4"] == 0
+
+
+@pytest.mark.parametrize("count", [5, 200])
+def test_ordinary_records_keep_their_labels_and_earn_no_claim(count, cli, marked, tmp_path):
+    before = cli.status(marked)["test"]["accuracy"]
+    ids = id_file(tmp_path, ids_at(marked, "client-1")[:count])
+    receipt = cli.forget(marked, "client-1", "--records", ids)
+    assert receipt["verdict"] == "inconclusive"
+    assert "--method retrain" in receipt["next_steps"][0]
+    assert receipt["model_after"] != receipt["model_before"]
+    assert cli.status(marked)["test"]["accuracy"] >= before - 0.011
+    if count > 5:
+        figures = receipt["forget_set"]["ordinary"]
+        assert figures["accuracy"]["after"] >= figures["unseen_accuracy"]["after"] - 0.03
+
+
+def test_a_refused_request_stays_open_for_another_method(cli, marked):
+    before = model_of(marked)
+    idle = sets("method.lr=0", "method.batch-norm=frozen", "method.draws=1")
+    what = ["--records", marked_ids(marked), "--method", "maverick-paper", *idle]
+    receipt = cli.forget(marked, "client-0", *what, code=3)
+    assert (receipt["status"], receipt["verdict"]) == ("open", "not-forgotten")
+    assert "still recognises" in receipt["refusals"][0]
+    assert model_of(marked) == before
+    assert (
+        cli("forget", marked, "--request", receipt["request"], "--json").json["status"] == "applied"
+    )
+
+
+def test_closing_a_classs_output_alone_is_not_forgetting(cli, marked):
+    receipt = cli.forget(
+        marked, "client-2", "--class", "7", *sets("method.step=0", "method.most-steps=1"), code=3
+    )
+    assert receipt["forget_set"]["of_class"]["label_rate"]["after"] == 0
+    assert receipt["verdict"] == "not-forgotten"
+    assert "Only an output was suppressed" in receipt["refusals"][0]

@@ -1,0 +1,157 @@
+"""The installed command, through real Flower and Ray."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fedunlearn.store.federation import Federation
+from tests.conftest import id_file, model_of, sets
+
+pytestmark = pytest.mark.simulation
+ROOT = Path(__file__).parent.parent
+COMMAND = str(Path(sys.executable).with_name("fedunlearn"))
+PATIENCE = 300
+
+
+@cache
+def offline():
+    """A prefix that leaves a command only loopback, so that a fault here could not call out."""
+    prefix = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    works = shutil.which("unshare") and not subprocess.call(
+        [*prefix, "true"], stderr=subprocess.DEVNULL
+    )
+    return prefix if works else []
+
+
+@contextlib.contextmanager
+def started(*arguments, under=()):
+    command = [*offline(), *under, COMMAND, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run(*arguments, code=0, under=()):
+    with started(*arguments, under=under) as process:
+        out, err = process.communicate(timeout=PATIENCE)
+    assert process.returncode == code, out + err
+    return out, err
+
+
+def wait_for(text, process):
+    """Return the command's descendants once it has printed `text`."""
+    assert any(text in line for line in process.stderr)
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path):
+    trace, tracer = tmp_path / "trace", []
+    if shutil.which("strace") or os.environ.get("CI"):
+        calls = "trace=connect,sendto,sendmsg,sendmmsg"
+        tracer = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
+    shorter = sets("clients=4", "rounds=8", "training.decay-after=6")
+    out, err = run("demo", "--out", tmp_path / "demo", *shorter, under=tracer)
+
+    before, after, later = (float(n) for n in re.findall(r"% +([\d.]+)%", out)[:3])
+    assert before > 90
+    assert max(after, later) <= 3
+    assert not re.search(r"INFO|WARNING|\(ClientAppActor|raylet", out + err)
+    state = Federation(tmp_path / "demo").state
+    assert [r.traffic.contacted for r in state.receipts.values()] == [["client-0"]]
+    assert "client-0" not in state.rounds[-1].classes
+
+    if not tracer:
+        pytest.skip("strace is not installed, so the addresses were not checked")
+    found = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
+    addresses = {ipaddress.ip_address(text.removeprefix("::ffff:")) for text in found}
+    assert addresses
+    assert all(address.is_loopback for address in addresses), addresses
+
+
+def test_ctrl_c_leaves_no_process_and_a_resume_gives_the_same_weights(cli, tiny, tmp_path):
+    uninterrupted = shutil.copytree(tiny, tmp_path / "uninterrupted")
+    cli("train", uninterrupted, "--rounds", 9)
+
+    with started("train", tiny, "--rounds", 9) as process:
+        children = wait_for("Training 3/9", process)
+        workspace = Path(children[0].cmdline()[4])
+        assert "busy" in run("train", tiny, code=2)[1]
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(PATIENCE) == 130
+    assert len(children) > 5
+    assert not [child for child in children if is_alive(child)]
+    assert not workspace.exists()
+
+    run("train", tiny)
+    assert model_of(tiny) == model_of(uninterrupted)
+
+
+def test_a_request_survives_a_killed_command_and_a_killed_server(tiny):
+    request = ("forget", tiny, "--client", "north", "--patient", "patient-3", "--json")
+    with started(*request) as process:
+        children = wait_for("Forgetting at north 0/1", process)
+        process.kill()
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, children)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+    with started(*request) as process:
+        children = wait_for("Forgetting at north 0/1", process)
+        next(child for child in children if child.name() == "flwr-simulation").kill()
+        assert process.wait(PATIENCE) == 1
+    (still_open,) = Federation(tiny).state.open_requests
+
+    receipt = json.loads(run(*request)[0])
+    assert (receipt["request"], receipt["status"]) == (still_open.id, "applied")
+
+
+def flwr_run(run_config, *, code):
+    nodes = "num-supernodes=3 client-resources-num-cpus=1"
+    flags = ["--stream", "--federation-config", nodes, "--run-config", run_config]
+    return run("isolate", "flwr", "run", ".", *flags, code=code)[0]
+
+
+def test_flwr_run_trains_and_then_serves_a_request(tiny_file, tmp_path):
+    ids = id_file(tmp_path, ["scan-6", "scan-7"])
+    where = f"directory='{tmp_path / 'f'}' dataset='{tiny_file}' rounds=2 set='guard.budget=100'"
+    log = flwr_run(f"{where} client='north' records='{ids}'", code=0)
+    state = Federation(tmp_path / "f").state
+    assert (state.round, [receipt.status for receipt in state.receipts.values()]) == (
+        2,
+        ["applied"],
+    )
+    assert "scan-6" not in log
+
+
+def test_a_failed_flower_run_does_not_exit_0():
+    assert "must be an absolute path" in flwr_run("directory='relative'", code=1)
