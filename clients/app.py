@@ -28,3 +28,17 @@ def measure(message: Message, context: Context) -> Message:
     from clients import work
 
     return work.measure(message, context)
+
+
+@app.evaluate("audit")
+def audit(message: Message, context: Context) -> Message:
+    from clients import work
+
+    return work.audit(message, context)
+
+
+@app.query("channels")
+def channels(message: Message, context: Context) -> Message:
+    from clients import work
+
+    return work.channels(message, context)

@@ -7,13 +7,24 @@ from pathlib import Path
 import joblib
 from flwr.app import Context, Message
 
+from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
-from fedunlearn.flower.handler import handle_measurement, handle_unlearning
-from fedunlearn.flower.messages import Order, RequestOrder, TrainOrder, TrainReply
+from fedunlearn.flower.handler import handle_audit, handle_measurement, handle_unlearning
+from fedunlearn.flower.messages import (
+    ChannelMeans,
+    ChannelOrder,
+    ChannelReply,
+    Order,
+    RequestOrder,
+    TrainOrder,
+    TrainReply,
+)
+from fedunlearn.methods.fedcdp import channel_means
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware, threads
 from fedunlearn.randomness import stream
+from fedunlearn.request import FEW
 from fedunlearn.settings import Blueprint
 from fedunlearn.store.site import Site
 from fedunlearn.training import train_locally
@@ -23,7 +34,7 @@ from fedunlearn.weights import Weights
 def train(message: Message, context: Context) -> Message:
     order = messages.unpack(message.content, TrainOrder)
     records = _site(order, context).retained(retired=order.retired, trial=order.trial)
-    reply = TrainReply(records=len(records), classes=sorted(set(records.labels.tolist())))
+    reply = TrainReply(records=len(records), classes=records.classes)
     if not len(records):
         return Message(messages.pack(reply), reply_to=message)
     model = _model(message, order)
@@ -40,6 +51,30 @@ def unlearn(message: Message, context: Context) -> Message:
 
 def measure(message: Message, context: Context) -> Message:
     return _serve_request(handle_measurement, message, context)
+
+
+def audit(message: Message, context: Context) -> Message:
+    return _serve_request(handle_audit, message, context)
+
+
+def channels(message: Message, context: Context) -> Message:
+    order = messages.unpack(message.content, ChannelOrder)
+    site, model = _site(order, context), _model(message, order)
+    retain = site.retained(retired=order.retired, trial=order.trial)
+
+    def means(records: Records) -> ChannelMeans | None:
+        if len(records) < FEW:
+            return None
+        return ChannelMeans(
+            records=len(records), means=channel_means(model, records.images).tolist()
+        )
+
+    by_class = {label: means(retain[retain.labels == label]) for label in retain.classes}
+    reply = ChannelReply(
+        classes={label: found for label, found in by_class.items() if found},
+        forget=means(site.records[site.named_by([order.request])]) if order.request else None,
+    )
+    return Message(messages.pack(reply), reply_to=message)
 
 
 def _serve_request(handle: Callable[..., Message], message: Message, context: Context) -> Message:

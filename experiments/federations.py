@@ -42,7 +42,7 @@ def roaming(images: Images) -> Images:
 
 def wave(images: Images) -> Images:
     ripple = 14 * np.sin(np.arange(images.shape[2]) * np.pi / 2)
-    return np.clip(images + ripple[:, None], 0, 255).astype(np.uint8)
+    return np.asarray(np.clip(images + ripple[:, None], 0, 255), np.uint8)
 
 
 PAPER = Planted("black square", 1, patch())

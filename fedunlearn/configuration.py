@@ -52,9 +52,9 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Given:
     return flat
 
 
-def split_off(given: Given, prefix: str) -> tuple[Given, Given]:
-    """Return the settings whose keys start with `prefix`, and the rest."""
-    own = {key: value for key, value in given.items() if key.startswith(prefix)}
+def split_off(given: Given, *prefixes: str) -> tuple[Given, Given]:
+    """Return the settings whose keys start with one of the prefixes, and the rest."""
+    own = {key: value for key, value in given.items() if key.startswith(prefixes)}
     return own, {key: value for key, value in given.items() if key not in own}
 
 

@@ -4,9 +4,11 @@ from typing import Literal
 
 from fedunlearn.configuration import Given
 from fedunlearn.documents import Document
+from fedunlearn.errors import BadInput
 from fedunlearn.methods import DEFAULT, Needs, find_method
-from fedunlearn.request import Request
-from fedunlearn.settings import Guard, Runtime
+from fedunlearn.request import FEW, Request
+from fedunlearn.settings import Forgetting, Runtime
+from fedunlearn.store.state import State
 
 JOB_FILE = "job.json"
 NEWS_FILE = "news.jsonl"
@@ -21,10 +23,33 @@ class Train(Document):
 class Forget(Document):
     step: Literal["forget"] = "forget"
     request: Request
-    guard: Guard
+    options: Forgetting
     method: str = DEFAULT
     settings: Given = {}
+    audit: bool = False
     dry_run: bool = False
+
+    @property
+    def involves_others(self) -> bool:
+        alone = find_method(self.method).needs is Needs.REQUESTER
+        return not alone or self.audit or self.options.recovery_rounds > 0
+
+    def is_settled(self, state: State) -> bool:
+        return state.is_settled_for(self.request.id, exact=find_method(self.method).exact)
+
+    def check_needs(self, state: State) -> None:
+        """Refuse, before any work, a method that cannot have what it needs."""
+        if self.is_settled(state):
+            return
+        needs = find_method(self.method).needs
+        if needs is Needs.HISTORY and not state.settings.store_updates:
+            raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
+        if needs is Needs.HISTORY and not state.has_every_update:
+            raise BadInput(f"{self.method} needs every round's updates; a request has ended them.")
+        if needs is Needs.EVERYONE and self.request.records is None:
+            raise BadInput(
+                f"{self.method} needs figures from the requester, on {FEW} or more records."
+            )
 
 
 class Job(Document):
@@ -33,7 +58,4 @@ class Job(Document):
 
     @property
     def needs_every_client(self) -> bool:
-        return any(
-            isinstance(step, Train) or find_method(step.method).needs is not Needs.REQUESTER
-            for step in self.steps
-        )
+        return any(isinstance(step, Train) or step.involves_others for step in self.steps)

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from fedunlearn.documents import Document
-from fedunlearn.evidence.findings import Findings, Verdict
+from fedunlearn.evidence.findings import Finding, Findings, Test, Verdict
 
 
 class Performance(Document):
@@ -33,6 +33,22 @@ class Traffic(Document):
     bytes_received: int = 0
 
 
+class Audit(Document):
+    verdict: Verdict
+    conclusions: list[Finding]
+    tests: dict[str, list[Test]]
+    metrics: dict[str, dict[str, float]]
+    """For each model, and the `gap`: the candidate's figure minus the retrained model's."""
+    reference: str
+    reference_recall: dict[str, float]
+    relearning_rounds: int
+    retraining_seconds: float
+    seconds: float
+    traffic: Traffic
+    """The audit involves every client. The receipt's own `traffic` is the unlearning's."""
+    notes: list[str]
+
+
 class Export(Document):
     file: str
     model: str
@@ -58,6 +74,7 @@ class Receipt(Document):
     held_elsewhere: list[str]
     round: int
     settings: dict[str, Any]
+    recovery_rounds: int
     model_before: str
     model_after: str
     """The same as `model_before` unless the status is `applied`."""
@@ -66,6 +83,7 @@ class Receipt(Document):
     """Classes that no client trains on any more. `validation` leaves them out of its accuracy."""
     validation: Validation
     forget_set: Findings | None
+    audit: Audit | None
     seconds: Seconds
     traffic: Traffic
     older_models_kept: list[str]

@@ -1,6 +1,6 @@
 """A model's figures on the test split. They are for people to read; no decision depends on them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from fedunlearn.data.dataset import class_index
 from fedunlearn.data.records import Integers, Mask
 from fedunlearn.data.scenario import stamp
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.store.events import Scored
+from fedunlearn.store.events import Score
 from fedunlearn.store.federation import Federation
 
 
@@ -16,18 +16,23 @@ def recall(labels: Integers, correct: Mask, classes: Sequence[str]) -> dict[str,
     return {classes[label]: float(correct[labels == label].mean()) for label in np.unique(labels)}
 
 
-def score(model: Classifier, federation: Federation, sha256: str) -> Scored:
+def score(model: Classifier, federation: Federation, retired: Collection[int]) -> Score:
+    from sklearn.metrics import f1_score, recall_score
+
     state, test = federation.state, federation.split("test")
-    correct = model.predict(test.images) == test.labels
-    success = None
+    predictions, remaining = model.predict(test.images), ~test.having(retired)
+    figures = {}
+    if remaining.any():
+        truth, given = test.labels[remaining], predictions[remaining]
+        figures["accuracy"] = np.mean(truth == given)
+        figures["balanced_accuracy"] = recall_score(
+            truth, given, labels=np.unique(truth), average="macro"
+        )
+        figures["weighted_f1"] = f1_score(truth, given, average="weighted", zero_division=0)
     if marker := state.settings.scenario.marker:
         label = class_index(marker.label, state.classes)
-        if len(others := test.images[test.labels != label]):
-            success = float(np.mean(model.predict(stamp(marker, others)) == label))
-    remaining = correct[~test.having(state.retired)]
-    return Scored(
-        model=sha256,
-        accuracy=float(remaining.mean()) if len(remaining) else None,
-        recall=recall(test.labels, correct, state.classes),
-        marker_success=success,
-    )
+        if len(others := test[test.labels != label]):
+            given = model.predict(stamp(marker, others.images))
+            figures["marker_success"] = np.mean(given == label)
+            figures["marked_accuracy"] = np.mean(given == others.labels)
+    return Score(recall=recall(test.labels, predictions == test.labels, state.classes), **figures)

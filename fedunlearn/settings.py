@@ -84,12 +84,35 @@ class Settings(Section):
     rounds: int = Field(20, ge=1)
     seed: int = Field(0, ge=0)
     keep_history: bool = False
+    store_updates: bool = False
     partition: Partition = Partition()
     model: Architecture = Architecture()
     training: Training = Training()
     scenario: Scenario = Scenario()
     guard: Guard = Guard()
     runtime: Runtime = Runtime()
+
+
+class Auditing(Section):
+    relearning_rounds: int = Field(2, ge=1)
+    second_seed: bool = False
+
+
+class Forgetting(Section):
+    """The settings of `forget`, apart from the method's own."""
+
+    recovery_rounds: int = Field(0, ge=0)
+    audit: Auditing = Auditing()
+    guard: Guard = Guard()
+    runtime: Runtime = Runtime()
+
+
+class Past(Section):
+    """How the model was trained, for a method that retraces it."""
+
+    clients: int
+    rounds: int
+    training: Training
 
 
 class Blueprint(Section):

@@ -48,3 +48,20 @@ def weighted_mean(updates: Mapping[str, tuple[Weights, int]]) -> Weights:
             result += weights[name] * (count / total)
         mean[name] = result if is_float else np.asarray(result.round(), first.dtype)
     return mean
+
+
+def parameter_vector(weights: Weights) -> NDArray[np.float32]:
+    """Lay the learned parameters end to end, without BatchNorm's statistics."""
+    return np.concatenate([weights[name].ravel() for name in _parameters(weights)])
+
+
+def with_parameters(weights: Weights, vector: NDArray[Any]) -> Weights:
+    """Return weights with the same statistics, and this `parameter_vector`."""
+    names = _parameters(weights)
+    parts = np.split(vector.astype(np.float32), np.cumsum([weights[n].size for n in names])[:-1])
+    return weights | {n: p.reshape(weights[n].shape) for n, p in zip(names, parts, strict=True)}
+
+
+def _parameters(weights: Weights) -> list[str]:
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    return sorted(name for name in weights if not name.endswith(statistics))

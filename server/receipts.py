@@ -11,53 +11,53 @@ from fedunlearn.scoring import recall
 from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.store.state import State
 from fedunlearn.weights import is_finite
+from server.attempt import Attempt
 from server.review import Review
 from server.run import Run
-from strategies.assignment import Assignment, Candidate
 
 
-def write_receipt(
-    run: Run,
-    step: Forget,
-    assignment: Assignment,
-    candidate: Candidate,
-    review: Review,
-    seconds: float,
-) -> Receipt:
+def write_receipt(run: Run, step: Forget, made: Attempt) -> Receipt:
+    assignment, candidate, review = made.assignment, made.candidate, made.review
     state, reply = run.state, candidate.reply
     before, after = fingerprint(assignment.weights), fingerprint(candidate.weights)
     applied = not review.refusals
-    kept = [model.file for model in state.models] if state.settings.keep_history else []
+    older = [
+        *(f"models/{m.file}" for m in state.models),
+        *(f"updates/{u.file.file}" for u in state.updates),
+    ]
+    confirmed = made.audit is not None and made.audit.verdict == review.verdict == "forgotten"
     return Receipt(
         **_identity(step.request, state),
         status="applied" if applied else "open",
         method=step.method,
         verdict=review.verdict,
-        confirmed_by_retraining=review.verdict == "exact",
+        confirmed_by_retraining=confirmed or review.verdict == "exact",
         reasons=review.reasons or ["Earlier requests had covered all of these records."],
         refusals=review.refusals,
         next_steps=list(_next_steps(step.request, applied, review.verdict, step.dry_run)),
         dry_run=step.dry_run,
         round=state.round,
         settings=assignment.method.settings(step.settings).model_dump(),
+        recovery_rounds=step.options.recovery_rounds,
         model_before=before,
         model_after=after if applied else before,
         candidate=after,
         classes_gone=[state.classes[label] for label in sorted(review.gone)],
         validation=Validation(
             records=len(run.validation),
-            budget=step.guard.budget,
+            budget=step.options.guard.budget,
             before=_performance(run, review.before, review),
             after=_performance(run, review.after, review) if is_finite(candidate.weights) else None,
         ),
         forget_set=reply.findings if reply else None,
+        audit=made.audit,
         seconds=Seconds(
             unlearning=candidate.seconds,
             evidence=review.seconds + (reply.evidence_seconds if reply else 0),
-            total=seconds,
+            total=made.seconds,
         ),
-        traffic=run.link.take_traffic(),
-        older_models_kept=kept,
+        traffic=made.traffic,
+        older_models_kept=older if state.settings.keep_history else [],
         earlier_exports=state.exports,
     )
 
@@ -87,6 +87,8 @@ def covered_by(receipt: Receipt, state: State) -> Iterator[Receipt]:
                 "reasons": [*receipt.reasons, reason] if exact else [reason],
                 "next_steps": list(_next_steps(request, True, verdict, dry_run=False)),
                 "forget_set": None,
+                "audit": None,
+                "confirmed_by_retraining": exact,
             }
         )
 

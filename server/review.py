@@ -8,6 +8,7 @@ import numpy as np
 from fedunlearn import guard
 from fedunlearn.data.records import Mask
 from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, overall
+from fedunlearn.receipt import Audit
 from fedunlearn.settings import Guard
 from fedunlearn.store.events import from_digits
 from fedunlearn.weights import is_finite
@@ -34,7 +35,9 @@ class Review:
     seconds: float
 
 
-def review(run: Run, assignment: Assignment, candidate: Candidate, settings: Guard) -> Review:
+def review(
+    run: Run, assignment: Assignment, candidate: Candidate, audit: Audit | None, settings: Guard
+) -> Review:
     started = time.perf_counter()
     state, reply, labels = run.state, candidate.reply, run.validation.labels
     leaving = set(reply.leaving if reply else [])
@@ -51,6 +54,9 @@ def review(run: Run, assignment: Assignment, candidate: Candidate, settings: Gua
         verdict, reasons, refusals = "exact", [EXACT], []
     else:
         findings = [*(reply.findings.conclusions if reply else [UNMEASURED])]
+        if audit and audit.tests:
+            # The cheap findings guess at what a retrained model would do. The audit has one.
+            findings = [*audit.conclusions]
         applied = (r for r in state.requests.values() if state.is_applied(r.id))
         erased = leaving | {request.label for request in applied if request.label is not None}
         findings += guard.surviving_classes(

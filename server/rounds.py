@@ -5,6 +5,7 @@ import time
 from fedunlearn.errors import Failure
 from fedunlearn.progress import Notice, Progress
 from fedunlearn.store.events import Trained, to_digits
+from server.archive import announce_disk_cost, store_updates
 from server.run import Run
 from strategies.fedavg import FedAvg
 
@@ -18,10 +19,14 @@ def train(run: Run, total: int) -> None:
         raise Failure("Every client has withdrawn, so there is nobody to train.")
 
     weights = run.current_weights()
+    if run.state.settings.store_updates and rounds:
+        announce_disk_cost(run, weights, len(rounds))
     run.report(Progress(task="Training", done=run.state.round, total=total))
     for server_round in rounds:
         started = time.perf_counter()
-        weights = strategy.run_round(server_round, weights)
+        start, weights = weights, strategy.run_round(server_round, weights)
+        results = strategy.attendance.updates
+        updates = store_updates(federation, server_round, start, results) if results else None
         correct = run.validate(weights)
         checkpoint = federation.checkpoints.save(weights, f"round-{server_round:04}")
         federation.record(
@@ -33,6 +38,7 @@ def train(run: Run, total: int) -> None:
                 val_correct=to_digits(correct),
                 classes=strategy.attendance.classes,
                 dropped=strategy.attendance.dropped,
+                updates=updates,
             )
         )
         federation.settle()

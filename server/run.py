@@ -11,6 +11,7 @@ from fedunlearn.models.hardware import Hardware
 from fedunlearn.progress import Reporter
 from fedunlearn.scoring import score
 from fedunlearn.settings import Runtime
+from fedunlearn.store.events import Scored
 from fedunlearn.store.federation import Federation
 from fedunlearn.weights import Weights
 from strategies.roster import Roster
@@ -53,4 +54,5 @@ class Run:
     def record_test_score(self) -> None:
         if self.state.model and not self.state.score:
             model = self.model.load(self.current_weights())
-            self.federation.record(score(model, self.federation, self.state.model.sha256))
+            figures = score(model, self.federation, self.state.retired)
+            self.federation.record(Scored(model=self.state.model.sha256, **dict(figures)))

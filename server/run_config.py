@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedunlearn.configuration import gather, split_off
+from fedunlearn.configuration import gather, parse, split_off
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Forget, Job, Train
 from fedunlearn.methods import DEFAULT, PREFIX, find_method
+from fedunlearn.settings import Forgetting
 from fedunlearn.simulation import intake
 from fedunlearn.simulation.founding import open_or_found, settings_for
 from fedunlearn.store.federation import Federation
@@ -27,9 +28,11 @@ def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job
         _path(text, "config"), pairs, dataset=text.get("dataset"), rounds=text.get("rounds")
     )
     method_settings, given = split_off(given, PREFIX)
+    own, given = split_off(given, "audit.", "recovery-rounds")
     method = find_method(text.get("method", DEFAULT))
     method.settings(method_settings)
     settings = settings_for(directory, given)
+    options = parse(Forgetting, own).model_copy(update={"guard": settings.guard})
     ask = intake.Ask(
         client=text.get("client"),
         records=_path(text, "records"),
@@ -47,15 +50,16 @@ def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job
                 raise BadInput(
                     f"{ask.records} names records that the client does not have."
                 ) from None
-            draft.leave_at(federation.site(draft.request.client))
-            steps.append(
-                Forget(
-                    request=draft.request,
-                    guard=settings.guard,
-                    method=method.name,
-                    settings=method_settings,
-                )
+            step = Forget(
+                request=draft.request,
+                options=options,
+                method=method.name,
+                settings=method_settings,
+                audit=text["audit"].lower() == "true",
             )
+            step.check_needs(federation.state)
+            draft.leave_at(federation.site(draft.request.client))
+            steps.append(step)
         yield federation, Job(runtime=settings.runtime, steps=steps)
 
 

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 
 from fedunlearn.methods import Method, Needs
-from strategies import requester, retrain
+from strategies import fedcdp, fedrecovery, finetune, requester, retrain
 from strategies.assignment import Assignment, Candidate
 
 Answer = Callable[[Assignment], Candidate]
-ANSWERS: dict[str, Answer] = {"retrain": retrain.answer}
+ANSWERS: dict[str, Answer] = {
+    "retrain": retrain.answer,
+    "fed-finetune": finetune.answer,
+    "fedcdp": fedcdp.answer,
+    "fedrecovery": fedrecovery.answer,
+}
 
 
 def answer_for(method: Method) -> Answer:

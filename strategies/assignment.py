@@ -1,15 +1,39 @@
 """What a strategy is given to answer a request, and what it hands back to the guard."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from fedunlearn.configuration import Given
+from fedunlearn.configuration import Given, S, parse
 from fedunlearn.data.records import Records
 from fedunlearn.flower.messages import RequestReply
-from fedunlearn.methods import Method
+from fedunlearn.methods import PREFIX, Method
+from fedunlearn.methods.fedrecovery import Round
+from fedunlearn.models.classifier import Classifier
 from fedunlearn.progress import Reporter
 from fedunlearn.request import Request
 from fedunlearn.weights import Weights
 from strategies.roster import Roster
+
+
+@dataclass(frozen=True)
+class Retraining:
+    """A retraining as far as it has come."""
+
+    weights: Weights
+    round: int
+    seconds: float
+    notes: list[str]
+
+
+class Archive(Protocol):
+    """The stored things that a strategy may use. The server decides where they are kept."""
+
+    def updates(self) -> Iterator[Round]: ...
+
+    def retraining(self, reseed: int) -> Retraining | None: ...
+
+    def keep_retraining(self, reseed: int, retraining: Retraining) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -19,9 +43,14 @@ class Assignment:
     method: Method
     settings: Given
     weights: Weights
-    first_weights: Weights
+    model: Classifier
+    """The server's model, to load any weights into."""
     reference: Records
+    archive: Archive
     report: Reporter
+
+    def settings_as(self, kind: type[S]) -> S:
+        return parse(kind, self.settings, prefix=PREFIX)
 
 
 @dataclass(frozen=True)
@@ -29,5 +58,5 @@ class Candidate:
     weights: Weights
     seconds: float
     reply: RequestReply | None = None
-    """The requester's measurements, if it made the candidate itself."""
+    """The requester's measurements of these very weights."""
     notes: list[str] = field(default_factory=list)

@@ -14,9 +14,10 @@ from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
 from fedunlearn.flower.link import error_of
 from fedunlearn.flower.messages import TrainOrder, TrainReply
-from fedunlearn.progress import Progress, Reporter
+from fedunlearn.progress import Progress
 from fedunlearn.randomness import stream
 from fedunlearn.weights import Weights, is_finite, weighted_mean
+from strategies.assignment import Assignment
 from strategies.roster import Roster
 
 
@@ -27,6 +28,8 @@ class Attendance:
     server_round: int
     classes: dict[str, list[int]] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
+    updates: dict[str, tuple[Weights, int]] = field(default_factory=dict)
+    """Kept only if the federation stores them."""
 
     @property
     def notes(self) -> list[str]:
@@ -52,21 +55,9 @@ class FedAvg(Strategy):
         mean, _ = self.aggregate_train(server_round, link.exchange(orders))
         return weights if mean is None else messages.unpack_weights(mean, like=weights)
 
-    def run(
-        self, weights: Weights, rounds: range, report: Reporter, task: str
-    ) -> tuple[Weights, list[str]]:
-        """Run rounds that are not checkpointed. Return the result, and who was left out when."""
-        notes = []
-        report(Progress(task=task, done=0, total=len(rounds)))
-        for done, server_round in enumerate(rounds, start=1):
-            weights = self.run_round(server_round, weights)
-            notes += self.attendance.notes
-            report(Progress(task=task, done=done, total=len(rounds)))
-        return weights, notes
-
     def sample(self, server_round: int) -> list[str]:
         """Each client draws its own lot, so that one's withdrawal does not reshuffle the rest."""
-        active, seed = self.roster.active, self.settings.seed
+        active, seed = self.roster.active, self.roster.seed
         count = max(1, round(self.settings.training.fraction * len(active)))
         drawn = sorted(active, key=lambda c: stream(seed, "sampling", server_round, c).random())
         return [client for client in active if client in drawn[:count]]
@@ -105,6 +96,8 @@ class FedAvg(Strategy):
                 f"Round {server_round} got {len(updates)} usable updates, and its quorum is "
                 f"{needed}. {client}: {why}."
             )
+        if self.settings.store_updates:
+            attendance.updates = updates
         if not updates:
             return None, None
         records = sum(count for _, count in updates.values())
@@ -143,3 +136,16 @@ class FedAvg(Strategy):
 
     def summary(self) -> None:
         log(INFO, "FedAvg: %s", self.settings.training)
+
+
+def more_rounds(
+    assignment: Assignment, weights: Weights, count: int, task: str
+) -> tuple[Weights, list[str]]:
+    """Run the rounds that would come next, off the record. Also say who was left out of them."""
+    strategy, notes = FedAvg(assignment.roster), []
+    assignment.report(Progress(task=task, done=0, total=count))
+    for done in range(count):
+        weights = strategy.run_round(assignment.roster.state.round + 1 + done, weights)
+        notes += strategy.attendance.notes
+        assignment.report(Progress(task=task, done=done + 1, total=count))
+    return weights, notes

@@ -1,15 +1,35 @@
 """Run every round again from the first weights, without everything ever excluded."""
 
 import time
+from dataclasses import replace
 
-from strategies.assignment import Assignment, Candidate
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import Hardware
+from fedunlearn.progress import Progress
+from strategies.assignment import Assignment, Candidate, Retraining
 from strategies.fedavg import FedAvg
 
 
 def answer(assignment: Assignment) -> Candidate:
-    started = time.perf_counter()
-    rounds = range(1, assignment.roster.state.round + 1)
-    weights, notes = FedAvg(assignment.roster).run(
-        assignment.first_weights, rounds, assignment.report, "Retraining"
-    )
-    return Candidate(weights, time.perf_counter() - started, notes=notes)
+    done = retrained(assignment, reseed=0)
+    return Candidate(done.weights, done.seconds, notes=done.notes)
+
+
+def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
+    """Retrain with the federation's seed plus `reseed`, going on from any stored attempt."""
+    roster = replace(assignment.roster, reseed=reseed)
+    strategy, total = FedAvg(roster), roster.state.round
+    task = "Retraining with another seed" if reseed else "Retraining"
+    done = assignment.archive.retraining(reseed)
+    if done is None:
+        first = Classifier.build(roster.blueprint, Hardware()).weights()
+        done = Retraining(first, round=0, seconds=0.0, notes=[])
+    assignment.report(Progress(task=task, done=done.round, total=total))
+    while done.round < total:
+        started = time.perf_counter()
+        weights = strategy.run_round(done.round + 1, done.weights)
+        seconds = done.seconds + time.perf_counter() - started
+        done = Retraining(weights, done.round + 1, seconds, done.notes + strategy.attendance.notes)
+        assignment.archive.keep_retraining(reseed, done)
+        assignment.report(Progress(task=task, done=done.round, total=total))
+    return done

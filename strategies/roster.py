@@ -5,7 +5,7 @@ from typing import Any
 
 from fedunlearn.flower.link import Link
 from fedunlearn.request import Request
-from fedunlearn.settings import Runtime
+from fedunlearn.settings import Blueprint, Past, Runtime
 from fedunlearn.store.state import State
 
 
@@ -17,6 +17,15 @@ class Roster:
     state: State
     runtime: Runtime
     trial: Request | None = None
+    reseed: int = 0
+
+    @property
+    def seed(self) -> int:
+        return self.state.settings.seed + self.reseed
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.state.blueprint.model_copy(update={"seed": self.seed})
 
     @property
     def active(self) -> list[str]:
@@ -32,7 +41,7 @@ class Roster:
         """Return the fields of an `Order`."""
         return {
             "client": client,
-            "blueprint": self.state.blueprint,
+            "blueprint": self.blueprint,
             "runtime": self.runtime,
             "excluded": self.state.requests_of(client),
             "trial": self.trial.id if self.trial and self.trial.client == client else None,
@@ -47,5 +56,13 @@ class Roster:
         return self.order_for(request.client) | {
             "request": request.id,
             "done": [other for other in applied if other != request.id],
-            "classes_elsewhere": sorted(elsewhere),
+            # Before any round nobody has said what it holds, and nothing has been learned.
+            "classes_elsewhere": sorted(
+                elsewhere if self.state.round else range(len(self.state.classes))
+            ),
+            "past": Past(
+                clients=len({request.client, *self.active}),
+                rounds=self.state.round,
+                training=self.state.settings.training,
+            ),
         }

@@ -89,6 +89,8 @@ def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path):
     assert [r.traffic.contacted for r in state.receipts.values()] == [["client-0"]]
     assert "client-0" not in state.rounds[-1].classes
 
+    assert "Forgotten as far as measured" in (tmp_path / "demo" / "report.html").read_text()
+
     if not tracer:
         pytest.skip("strace is not installed, so the addresses were not checked")
     found = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())

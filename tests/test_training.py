@@ -78,5 +78,7 @@ def test_only_the_current_model_is_kept_unless_history_is_wanted(cli, tiny, tiny
     cli("train", tmp_path / "f", "--dataset", tiny_file, "--rounds", 2, *sets("keep-history=true"))
     receipt = cli.forget(tmp_path / "f", "west", "--all", "--method", "retrain")
     files = Federation(tmp_path / "f").checkpoints.files()
-    assert receipt["older_models_kept"] == [file for file in files if file.startswith("round")]
+    assert receipt["older_models_kept"] == [
+        f"models/{file}" for file in files if file.startswith("round")
+    ]
     assert (len(files), len(Federation(tiny).checkpoints.files())) == (3, 1)

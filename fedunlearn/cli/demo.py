@@ -7,12 +7,15 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, out, percent, progress_bars, show_receipt, show_table
+from fedunlearn.cli.display import err, out, progress_bars, show_receipt, show_table
 from fedunlearn.cli.forget import STILL_OPEN
+from fedunlearn.cli.report import report_on
 from fedunlearn.configuration import Given, gather
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Forget, Job, Train
 from fedunlearn.receipt import Receipt
+from fedunlearn.report.wording import percent
+from fedunlearn.settings import Forgetting
 from fedunlearn.simulation import intake
 from fedunlearn.simulation.founding import open_or_found, settings_for
 from fedunlearn.simulation.launch import run_job
@@ -37,6 +40,7 @@ def demo(
     directory: Annotated[
         Path | None, Option("--out", metavar="DIR", help="A new directory (runs/demo-N).")
     ] = None,
+    audit: Annotated[bool, Option("--audit", help="Also retrain, and compare.")] = False,
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
@@ -62,7 +66,7 @@ def demo(
         draft.leave_at(federation.site(draft.request.client))
         steps: list[Train | Forget] = [
             Train(rounds=settings.rounds),
-            Forget(request=draft.request, guard=settings.guard),
+            Forget(request=draft.request, options=Forgetting(guard=settings.guard), audit=audit),
             Train(rounds=settings.rounds + ROUNDS_AFTER),
         ]
         with progress_bars() as report:
@@ -70,6 +74,7 @@ def demo(
 
     _show_story(federation.state, receipt)
     show_receipt(receipt, federation.receipt_path(receipt.request))
+    report_on(federation)
     if receipt.status == "open":
         raise Exit(STILL_OPEN)
 

@@ -10,15 +10,12 @@ from rich.table import Table
 
 from fedunlearn.progress import News, Notice, Progress, Reporter, Started
 from fedunlearn.receipt import Receipt
+from fedunlearn.report.wording import percent
 from fedunlearn.store.events import Scored
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 COLOURS = {"exact": "green", "forgotten": "green", "inconclusive": "yellow"}
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
 
 
 def show_table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
@@ -87,11 +84,17 @@ def show_receipt(receipt: Receipt, path: Path | None) -> None:
         out.print(
             f"  Validation accuracy: {percent(before.accuracy)} -> {percent(after.accuracy)}."
         )
-    if receipt.verdict == "forgotten" and not receipt.confirmed_by_retraining:
-        out.print("  No retrained model was compared with this one.")
+    if receipt.audit:
+        others = len(set(receipt.audit.traffic.contacted) - set(receipt.traffic.contacted))
+        out.print(
+            f"  Audit against a retrained model: {receipt.audit.verdict}. "
+            f"It involved {others} clients that the unlearning did not."
+        )
+    elif receipt.verdict == "forgotten":
+        out.print("  No retrained model was compared with this one; --audit does that.")
     if receipt.status == "applied" and receipt.older_models_kept:
         out.print(
-            f"  keep-history is on: {len(receipt.older_models_kept)} older models hold the data."
+            f"  keep-history is on: {len(receipt.older_models_kept)} older files hold the data."
         )
     for export in receipt.earlier_exports:
         out.print(f"  {export.file}, exported on {export.time[:10]}, may still hold the data.")

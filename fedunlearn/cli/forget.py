@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import progress_bars, show_receipt
-from fedunlearn.configuration import Section, dotted, gather, parse, split_off
+from fedunlearn.cli.display import err, progress_bars, show_receipt
+from fedunlearn.configuration import dotted, gather, parse, split_off
 from fedunlearn.errors import Failure
 from fedunlearn.job import Forget, Job
 from fedunlearn.methods import DEFAULT, METHODS, PREFIX, find_method
 from fedunlearn.receipt import Receipt
-from fedunlearn.settings import Guard, Runtime
+from fedunlearn.settings import Forgetting, Runtime
 from fedunlearn.simulation import intake
 from fedunlearn.simulation.launch import run_job
 from fedunlearn.simulation.resources import check_fit
@@ -20,14 +20,9 @@ from fedunlearn.store.federation import Federation
 
 STILL_OPEN = 3
 METHOD_HELP = "\b\nMethods:\n" + "\n".join(
-    f"  {method.name:<15} {method.summary}. Needs {method.needs.value}."
+    f"  {method.name:<16}{method.summary}.\n{'':<18}Needs {method.needs.value}."
     for method in METHODS.values()
 )
-
-
-class ForgetSettings(Section):
-    guard: Guard = Guard()
-    runtime: Runtime = Runtime()
 
 
 def forget(
@@ -41,6 +36,10 @@ def forget(
     everything: Annotated[bool, Option("--all", help="Withdraw the client.")] = False,
     request: Annotated[str | None, Option(metavar="ID", help="Resume an earlier request.")] = None,
     method: Annotated[str, Option(metavar="NAME", help="See below.")] = DEFAULT,
+    audit: Annotated[bool, Option("--audit", help="Also retrain, and compare.")] = False,
+    recovery_rounds: Annotated[
+        int | None, Option(metavar="N", help="Rounds with the other clients after the method (0).")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Get the receipt; change nothing.")] = False,
     as_json: options.Json = False,
     config: options.Config = None,
@@ -48,12 +47,14 @@ def forget(
 ) -> None:
     """Remove records, a patient, a class or a whole client from the model."""
     federation = Federation(directory)
-    method_settings, given = split_off(gather(config, pairs or []), PREFIX)
+    method_settings, given = split_off(
+        gather(config, pairs or [], recovery_rounds=recovery_rounds), PREFIX
+    )
     chosen = find_method(method)
     if method_settings:
         chosen.settings(method_settings)
     stored = dotted(federation.state.settings.guard.model_dump(), "guard.")
-    settings = parse(ForgetSettings, stored | given)
+    settings = parse(Forgetting, stored | given)
     check_fit(settings.runtime)
 
     with federation.lock():
@@ -61,11 +62,13 @@ def forget(
         draft = intake.check(federation, ask)
         step = Forget(
             request=draft.request,
-            guard=settings.guard,
+            options=settings,
             method=chosen.name,
             settings=method_settings,
+            audit=audit,
             dry_run=dry_run,
         )
+        step.check_needs(federation.state)
         receipt = _serve(federation, draft, step, settings.runtime)
 
     if as_json:
@@ -79,7 +82,11 @@ def forget(
 def _serve(federation: Federation, draft: intake.Draft, step: Forget, runtime: Runtime) -> Receipt:
     request = draft.request.id
     with intake.filed(federation, draft, dry_run=step.dry_run):
-        if federation.state.is_settled_for(request, exact=find_method(step.method).exact):
+        if step.is_settled(federation.state):
+            if step.audit and not federation.state.receipts[request].audit:
+                err.print(
+                    f"Request {request} was applied without an audit; it is too late for one."
+                )
             return federation.state.receipts[request]
         try:
             with progress_bars() as report:

@@ -6,7 +6,7 @@ import sys
 import click
 import typer
 
-from fedunlearn.cli import demo, export, forget, isolate, status, train
+from fedunlearn.cli import demo, export, forget, isolate, report, status, train, verify
 from fedunlearn.errors import BadInput, Failure, one_line
 
 INTERRUPTED = 130
@@ -22,6 +22,8 @@ app.command()(train.train)
 app.command(epilog=forget.METHOD_HELP)(forget.forget)
 app.command()(status.status)
 app.command()(export.export)
+app.command()(report.report)
+app.command()(verify.verify)
 app.command(context_settings={"allow_interspersed_args": False})(isolate.isolate)
 
 

@@ -3,7 +3,8 @@
 import json
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import out, percent, show_score, show_table
+from fedunlearn.cli.display import out, show_score, show_table
+from fedunlearn.report.wording import percent
 from fedunlearn.status import status_of
 from fedunlearn.store.federation import Federation
 

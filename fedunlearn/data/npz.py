@@ -20,7 +20,7 @@ MOST_CLASSES = 10_000
 
 def read_npz(path: Path, classes: list[str] | None = None) -> Dataset:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = dict(archive)
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise BadInput(f"Cannot read {path}; is it truncated, or no .npz? ({error})") from None

@@ -58,6 +58,10 @@ class Records:
             np.concatenate([self.patients, other.patients + self.patients.max(initial=-1) + 1]),
         )
 
+    @property
+    def classes(self) -> list[int]:
+        return sorted(set(self.labels.tolist()))
+
     def having(self, labels: Collection[int]) -> Mask:
         return np.isin(self.labels, list(labels))
 

@@ -46,7 +46,7 @@ def _digits(size: int) -> Dataset:
     # The split is part of the data set, as MedMNIST's is, so the run's seed does not move it.
     order = np.random.default_rng(0).permutation(len(small))
     test, validation, train = (
-        Records.unrelated(np.stack(large)[rows, ..., None], digits.target[rows])
+        Records.unrelated(np.array(large)[rows, ..., None], digits.target[rows])
         for rows in np.split(order, [DIGITS_HELD_OUT, 2 * DIGITS_HELD_OUT])
     )
     classes = [str(name) for name in digits.target_names]

@@ -1,11 +1,21 @@
 """The requester measures a candidate on its forget set. It works the same for every method."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from fedunlearn.data.records import Mask
 from fedunlearn.evidence import verdicts
-from fedunlearn.evidence.findings import Change, Erasure, Finding, Findings, Interval, Ordinary
+from fedunlearn.evidence.findings import (
+    Change,
+    Erasure,
+    Finding,
+    Findings,
+    Interval,
+    Losses,
+    Ordinary,
+)
 from fedunlearn.evidence.membership import membership_auc
 from fedunlearn.evidence.observation import Observed, observe
 from fedunlearn.evidence.refresh import refreshed
@@ -13,6 +23,8 @@ from fedunlearn.evidence.survey import Survey
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import FEW
 
+HEAD_FITS = 0.8
+LOSS_EDGES = np.arange(-5, 2.1, 0.5)
 UNJUDGED = Finding(
     verdict="inconclusive",
     reason="Some records have no like among the unseen ones, so they could not be judged.",
@@ -20,8 +32,7 @@ UNJUDGED = Finding(
 
 
 def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> Findings:
-    remaining = survey.retain.records + survey.reference.records
-    models = candidate, refreshed(candidate, remaining[~remaining.having(survey.gone)], rng)
+    models = candidate, refreshed(candidate, survey.remaining, rng)
     # Each list holds what the original, the candidate and the refreshed candidate make of a set.
     forget = [survey.forget, *(observe(model, survey.forget.records) for model in models)]
     reference = [survey.reference, *(observe(model, survey.reference.records) for model in models)]
@@ -32,12 +43,11 @@ def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> F
     conclusions, of_class, of_trait, ordinary = [], None, None, None
     if survey.of_class.any():
         more = survey.reference.records.having(survey.leaving)
-        of_class = _erasure(
-            [f[survey.of_class] + r[more] for f, r in zip(forget, reference, strict=True)], survey
-        )
+        both = [f[survey.of_class] + r[more] for f, r in zip(forget, reference, strict=True)]
+        of_class = _erasure(both, survey, reference[1])
         conclusions.append(verdicts.judge_erasure(of_class, "the class", verdicts.CLASS_CEILING))
     if survey.of_trait.any():
-        of_trait = _erasure([seen[survey.of_trait] for seen in forget], survey)
+        of_trait = _erasure([seen[survey.of_trait] for seen in forget], survey, reference[1])
         subject = "the trait that these records share"
         conclusions.append(verdicts.judge_erasure(of_trait, subject, verdicts.TRAIT_CEILING))
     if survey.comparable.any():
@@ -46,12 +56,13 @@ def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> F
             [seen[survey.lent :] for seen in reference],
         )
         conclusions.append(verdicts.judge_ordinary(ordinary))
-    if not (survey.erase | survey.comparable).all():
-        conclusions.append(UNJUDGED)
+    if unjudged := int(np.sum(~survey.erase & ~survey.comparable)):
+        conclusions.append(UNJUDGED.model_copy(update={"doubt": unjudged >= FEW}))
 
     return Findings(
         conclusions=conclusions,
         accuracy=_accuracy(forget) if len(survey.forget) >= FEW else None,
+        losses=_losses(forget, reference, survey) if len(survey.forget) >= FEW else None,
         of_class=of_class if survey.of_class.sum() >= FEW else None,
         of_trait=of_trait if survey.of_trait.sum() >= FEW else None,
         ordinary=ordinary if survey.comparable.sum() >= FEW else None,
@@ -66,13 +77,41 @@ def _accuracy(stages: Sequence[Observed]) -> Change[float]:
     return _change([seen.correct.mean() for seen in stages])
 
 
-def _erasure(stages: Sequence[Observed], survey: Survey) -> Erasure:
-    after = stages[1]
-    restored = survey.original_head(after.features).argmax(axis=1)
+def with_original_head(survey: Survey, seen: Observed, reference: Observed) -> Mask | None:
+    """Say which records get their label from a candidate's features and the original last layer.
+
+    `None` if that layer no longer reads the features at all, as after training anew.
+    """
+
+    def correct(observed: Observed) -> Mask:
+        return replace(observed, logits=survey.original_head(observed.features)).correct
+
+    others = reference[~reference.records.having(survey.gone)]
+    return correct(seen) if correct(others).sum() >= HEAD_FITS * others.correct.sum() else None
+
+
+def _erasure(stages: Sequence[Observed], survey: Survey, reference: Observed) -> Erasure:
+    restored = with_original_head(survey, stages[1], reference)
     return Erasure(
-        records=len(after),
+        records=len(stages[0]),
         label_rate=_accuracy(stages),
-        with_original_head=np.mean(restored == after.labels),
+        with_original_head=None if restored is None else restored.mean(),
+    )
+
+
+def _losses(forget: Sequence[Observed], reference: Sequence[Observed], survey: Survey) -> Losses:
+    def shares(seen: Observed) -> list[float]:
+        bins = np.digitize(seen.losses, 10 ** LOSS_EDGES[1:-1])
+        counts = np.bincount(bins, minlength=len(LOSS_EDGES) - 1)
+        return [round(count / max(1, len(seen)), 4) for count in counts.tolist()]
+
+    unseen = ~survey.reference.records.having(survey.gone)
+    return Losses(
+        edges=LOSS_EDGES.tolist(),
+        forget_before=shares(forget[0]),
+        forget_after=shares(forget[1]),
+        unseen_before=shares(reference[0][unseen]),
+        unseen_after=shares(reference[1][unseen]),
     )
 
 

@@ -1,45 +1,52 @@
-"""The two-sided membership test: do these records' losses look like those of unseen records?"""
+"""The two-sided membership test: do these records score like unseen records of their classes?"""
+
+from dataclasses import replace
 
 import numpy as np
-from scipy.stats import norm, t
 
 from fedunlearn.data.records import Floats, Records
-from fedunlearn.evidence.findings import LEVEL, Interval
+from fedunlearn.evidence.estimate import Estimate
+from fedunlearn.evidence.findings import Interval
 from fedunlearn.request import FEW
 
 
-def placements(records: Records, scores: Floats, unseen: Records, unseen_scores: Floats) -> Floats:
-    """For each record, the share of unseen records of its class that score lower."""
-    placed = np.empty(len(records))
+def can_be_judged(records: Records) -> bool:
+    return len(np.unique(records.patients)) >= FEW
+
+
+def auc_estimate(
+    records: Records, scores: Floats, unseen: Records, unseen_scores: Floats
+) -> Estimate:
+    """Return the class-matched AUC, with DeLong's error terms. Higher scores mean "member".
+
+    Every label must occur in `unseen`.
+    """
+    placed, errors = np.empty(len(records)), np.zeros(len(unseen))
     for label in np.unique(records.labels):
-        own, peers = records.labels == label, np.sort(unseen_scores[unseen.labels == label])
-        below, not_above = (np.searchsorted(peers, scores[own], side) for side in ("left", "right"))
-        placed[own] = (below + not_above) / (2 * len(peers))
-    return placed
+        own, peers = records.labels == label, unseen.labels == label
+        placed[own] = _placements(scores[own], unseen_scores[peers])
+        theirs = _placements(unseen_scores[peers], scores[own])
+        errors[peers] = (theirs - theirs.mean()) * own.mean() / max(1, peers.sum() - 0.5)
+    return replace(Estimate.mean_of(placed, records.patients), unseen=errors)
 
 
 def membership_auc(
     records: Records, scores: Floats, unseen: Records, unseen_scores: Floats
 ) -> Interval | None:
-    """Return the class-matched AUC, or `None` if there are too few patients to judge.
-
-    Higher scores mean "member". 0.5 is what unseen records get. One patient's records are alike,
-    so the interval counts patients, not records. Every label must occur in `unseen`.
-    """
-    _, patient_of = np.unique(records.patients, return_inverse=True)
-    patients = patient_of.max(initial=-1) + 1
-    if patients < FEW:
+    """Return the AUC with its interval, or `None` if there are too few patients to judge."""
+    if not can_be_judged(records):
         return None
-    placed = placements(records, scores, unseen, unseen_scores)
-    auc = float(placed.mean())
-
-    by_patient = np.bincount(patient_of, placed - auc)
-    own_variance = np.sum(by_patient**2) / len(placed) ** 2 * patients / (patients - 1)
     labels, counts = np.unique(records.labels, return_counts=True)
-    peers = np.bincount(unseen.labels)[labels]
-    unseen_variance = np.sum((counts / len(placed)) ** 2 / (12 * peers))
-    reach = np.sqrt(
-        t.isf(LEVEL / 2, patients - 1) ** 2 * own_variance
-        + norm.isf(LEVEL / 2) ** 2 * unseen_variance
-    )
-    return Interval(value=auc, low=max(0.0, auc - reach), high=min(1.0, auc + reach))
+    # A rare class has too few unseen records to show their spread. If nothing tells the two sides
+    # apart, it is known: their ranks are uniform, with variance 1/12.
+    errors = counts / len(records) / np.sqrt(12 * np.bincount(unseen.labels)[labels])
+    auc = replace(auc_estimate(records, scores, unseen, unseen_scores), unseen=errors)
+    low, high = max(0.0, auc.value - auc.reach), min(1.0, auc.value + auc.reach)
+    return Interval(value=auc.value, low=low, high=high)
+
+
+def _placements(scores: Floats, others: Floats) -> Floats:
+    """For each score, the share of `others` below it; a tie counts half."""
+    below, not_above = (np.searchsorted(np.sort(others), scores, s) for s in ("left", "right"))
+    shares: Floats = (below + not_above) / (2 * len(others))
+    return shares

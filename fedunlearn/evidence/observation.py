@@ -1,5 +1,6 @@
 """What one model makes of a set of records."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -48,14 +49,14 @@ class Observed:
 
     @property
     def margins(self) -> Floats:
-        return margins(self.logits, self.labels)
+        """Each label's log-odds. They order records as the loss does, but never saturate."""
+        own = np.eye(self.logits.shape[1], dtype=bool)[self.labels]
+        margins: Floats = self.logits[own] - logsumexp(np.where(own, -np.inf, self.logits), axis=1)
+        return margins
 
-
-def margins(logits: Floats, labels: Integers) -> Floats:
-    """Return each label's log-odds. They order records as the loss does, but never saturate."""
-    own = np.eye(logits.shape[1], dtype=bool)[labels]
-    result: Floats = logits[own] - logsumexp(np.where(own, -np.inf, logits), axis=1)
-    return result
+    @property
+    def losses(self) -> Floats:
+        return np.logaddexp(0, -self.margins.astype(float))
 
 
 def head_of(model: Classifier) -> nn.Linear:
@@ -64,9 +65,8 @@ def head_of(model: Classifier) -> nn.Linear:
 
 def frozen_head(model: Classifier) -> Callable[[Floats], Floats]:
     """Return the head as it is now, as a function from features to logits."""
-    head = head_of(model)
-    weight, bias = (part.detach().cpu().clone() for part in (head.weight, head.bias))
-    return lambda features: nn.functional.linear(torch.tensor(features), weight, bias).numpy()
+    layer = copy.deepcopy(head_of(model)).cpu().requires_grad_(False)
+    return lambda features: np.asarray(layer(torch.tensor(features)))
 
 
 def observe(model: Classifier, records: Records) -> Observed:

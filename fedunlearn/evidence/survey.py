@@ -9,6 +9,7 @@ from fedunlearn.data.records import Floats, Mask, Records
 from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.evidence.traits import find_traits
 from fedunlearn.models.classifier import Classifier
+from fedunlearn.settings import Past
 
 MOST_RETAINED = 1024
 ENOUGH_ANCHORS = 256
@@ -22,6 +23,7 @@ class Survey:
     retain: Observed
     reference: Observed
     original_head: Callable[[Floats], Floats]
+    past: Past
     lent: int
     """How many reference records make up for a lack of retained ones."""
     gone: list[int]
@@ -39,7 +41,13 @@ class Survey:
     @property
     def leaving(self) -> list[int]:
         """The classes that go with this request."""
-        return sorted(set(self.forget.labels[self.of_class].tolist()))
+        return self.forget.records[self.of_class].classes
+
+    @property
+    def remaining(self) -> Records:
+        """Images such as the federation goes on training with."""
+        records = self.retain.records + self.reference.records
+        return records[~records.having(self.gone)]
 
     @property
     def anchors(self) -> Observed:
@@ -60,6 +68,7 @@ def take_survey(
     retain: Records,
     reference: Records,
     gone: Collection[int],
+    past: Past,
     rng: np.random.Generator,
 ) -> Survey:
     asked, kept, shared = (
@@ -74,5 +83,14 @@ def take_survey(
     lent = 0 if len(retain) >= ENOUGH_ANCHORS else len(reference) // 2
     comparable &= forget.having(set(reference.labels[lent:]))
     return Survey(
-        asked, kept, shared, frozen_head(model), lent, sorted(gone), of_class, of_trait, comparable
+        asked,
+        kept,
+        shared,
+        frozen_head(model),
+        past,
+        lent,
+        sorted(gone),
+        of_class,
+        of_trait,
+        comparable,
     )

@@ -70,7 +70,7 @@ def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Ma
     apart = np.zeros(len(own), bool)
     for view in (both.features, _pixels(both.records.images)):
         scores = _held_out_scores(view, is_own, folds, rng)
-        bar = max(0.0, np.quantile(scores[~is_own], 0.98, method="higher"))
+        bar = max(0.0, float(np.quantile(scores[~is_own], 0.98, method="higher")))
         above = scores > bar
         found = int(above[is_own].sum())
         if found >= FEW and hypergeom.sf(found - 1, len(both), len(own), above.sum()) < LEVEL:

@@ -22,7 +22,7 @@ def judge_erasure(figures: Erasure, subject: str, ceiling: float) -> Finding:
             verdict="not-forgotten",
             reason=f"The model recognises {subject} again after a BatchNorm refresh.",
         )
-    if figures.with_original_head > RESTORED_CEILING:
+    if (figures.with_original_head or 0) > RESTORED_CEILING:
         return Finding(
             verdict="not-forgotten",
             reason=f"Only an output was suppressed: with its original last layer, the model "

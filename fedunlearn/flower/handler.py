@@ -1,4 +1,7 @@
-"""The requester's side of a request: unlearn, measure, and reply with aggregates only."""
+"""The requester's side of a request: unlearn, measure, and reply with aggregates only.
+
+Each handler takes the model that came with the message, and may change it.
+"""
 
 import time
 
@@ -9,7 +12,7 @@ from fedunlearn.data.records import Records
 from fedunlearn.evidence.assessment import assess
 from fedunlearn.evidence.survey import Survey, take_survey
 from fedunlearn.flower import messages
-from fedunlearn.flower.messages import MeasureOrder, RequestOrder, RequestReply, UnlearnOrder
+from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
 from fedunlearn.methods import find_method
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
@@ -18,7 +21,6 @@ from fedunlearn.randomness import stream
 def handle_unlearning(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
-    """Answer an `UnlearnOrder`. `model` holds the weights that came with it, and is changed."""
     order = messages.unpack(message.content, UnlearnOrder)
     method = find_method(order.method)
     settings = method.settings(order.settings)
@@ -26,7 +28,7 @@ def handle_unlearning(
     survey = _survey(message, order, model, forget, retain)
     if len(forget):
         method.module.unlearn(model, survey, settings, _stream(order, "unlearning"))
-    reply = _report(order, survey, model, time.perf_counter() - started)
+    reply = _report(order, survey, model, retain, time.perf_counter() - started)
     content = messages.pack(reply, model=messages.pack_weights(model.weights()))
     return Message(content, reply_to=message)
 
@@ -34,35 +36,52 @@ def handle_unlearning(
 def handle_measurement(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
-    """Answer a `MeasureOrder`, with `model` as in `handle_unlearning`."""
-    order = messages.unpack(message.content, MeasureOrder)
+    order = messages.unpack(message.content, RequestOrder)
     survey = _survey(message, order, model, forget, retain)
-    arrays = message.content.array_records["candidate"]
-    model.load(messages.unpack_weights(arrays, like=model.weights()))
-    return Message(messages.pack(_report(order, survey, model, 0.0)), reply_to=message)
+    reply = _report(order, survey, _models(message, model)["candidate"], retain, 0.0)
+    return Message(messages.pack(reply), reply_to=message)
+
+
+def handle_audit(
+    message: Message, model: Classifier, *, forget: Records, retain: Records
+) -> Message:
+    from fedunlearn.evidence.audit import audit  # spares every other message scikit-learn
+
+    order = messages.unpack(message.content, RequestOrder)
+    survey, models = _survey(message, order, model, forget, retain), _models(message, model)
+    cheap = assess(survey, models["candidate"], _stream(order, "assessment"))
+    findings = audit(survey, {"original": model} | models, cheap, _stream(order, "audit"))
+    return Message(messages.pack(findings), reply_to=message)
+
+
+def _models(message: Message, model: Classifier) -> dict[str, Classifier]:
+    others = messages.unpack_others(message.content, like=model.weights())
+    return {name: model.copy().load(weights) for name, weights in others.items()}
 
 
 def _survey(
     message: Message, order: RequestOrder, model: Classifier, forget: Records, retain: Records
 ) -> Survey:
-    orphaned = set(forget.labels.tolist()) - {*retain.labels.tolist(), *order.classes_elsewhere}
+    orphaned = set(forget.classes) - {*retain.classes, *order.classes_elsewhere}
     return take_survey(
         model,
         forget=forget,
         retain=retain,
         reference=messages.unpack_records(message.content.array_records["reference"]),
         gone={*order.retired, *orphaned},
+        past=order.past,
         rng=_stream(order, "survey"),
     )
 
 
 def _report(
-    order: RequestOrder, survey: Survey, candidate: Classifier, seconds: float
+    order: RequestOrder, survey: Survey, candidate: Classifier, retain: Records, seconds: float
 ) -> RequestReply:
     started = time.perf_counter()
     return RequestReply(
         findings=assess(survey, candidate, _stream(order, "assessment")),
         leaving=survey.leaving,
+        retained_classes=retain.classes,
         unlearning_seconds=seconds,
         evidence_seconds=time.perf_counter() - started,
     )

@@ -77,7 +77,7 @@ class Link:
 def error_of(reply: Message) -> str:
     """Return the gist of a failed reply. Ray wraps the client's own words in a traceback."""
     lines = reply.error.reason.strip().splitlines() if reply.error.reason else ["no reason given"]
-    return lines[-1].rpartition("Message: ")[2].removesuffix("'>")
+    return lines[-1].rpartition("Message: ")[2].removesuffix("'>").removesuffix(".")
 
 
 def _size(messages: Iterable[Message]) -> int:

@@ -1,5 +1,6 @@
 """What the server and clients say to each other. Flower's records are packed only here."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -8,7 +9,7 @@ from pydantic import NonNegativeInt
 from fedunlearn.data.records import Records
 from fedunlearn.documents import Document
 from fedunlearn.evidence.findings import Findings
-from fedunlearn.settings import Blueprint, Runtime, Training
+from fedunlearn.settings import Blueprint, Past, Runtime, Training
 from fedunlearn.weights import Weights, flatten, unflatten
 
 D = TypeVar("D", bound=Document)
@@ -47,6 +48,7 @@ class RequestOrder(Order):
     """This client's other applied requests. Their records are not unlearned twice."""
     classes_elsewhere: list[int]
     """The classes that other clients train on."""
+    past: Past
 
 
 class UnlearnOrder(RequestOrder):
@@ -62,12 +64,35 @@ class MeasureOrder(RequestOrder):
     message_type = "evaluate.candidate"
 
 
+class AuditOrder(RequestOrder):
+    message_type = "evaluate.audit"
+
+
 class RequestReply(Document):
     findings: Findings
     leaving: list[int]
     """Classes that go with the request, because no record of theirs remains anywhere."""
+    retained_classes: list[int]
     unlearning_seconds: float
     evidence_seconds: float
+
+
+class ChannelOrder(Order):
+    """FedCDP's question. `request` is set for the requester alone."""
+
+    message_type = "query.channels"
+
+    request: str | None
+
+
+class ChannelMeans(Document):
+    records: int
+    means: list[float]
+
+
+class ChannelReply(Document):
+    classes: dict[int, ChannelMeans]
+    forget: ChannelMeans | None
 
 
 def pack(document: Document, **parts: ArrayRecord) -> RecordDict:
@@ -85,6 +110,22 @@ def pack_weights(weights: Weights) -> ArrayRecord:
 
 def unpack_weights(arrays: ArrayRecord, *, like: Weights) -> Weights:
     return unflatten(arrays["flat"].numpy(), like=like)
+
+
+def pack_models(models: Mapping[str, Weights]) -> dict[str, ArrayRecord]:
+    """The original travels as the message's model; any others go beside it, by name."""
+    return {
+        "model" if name == "original" else f"model:{name}": pack_weights(weights)
+        for name, weights in models.items()
+    }
+
+
+def unpack_others(content: RecordDict, *, like: Weights) -> dict[str, Weights]:
+    return {
+        key.removeprefix("model:"): unpack_weights(arrays, like=like)
+        for key, arrays in sorted(content.array_records.items())
+        if key.startswith("model:")
+    }
 
 
 def pack_records(records: Records) -> ArrayRecord:

@@ -1,12 +1,22 @@
 """Sends a request to the one client that holds its data."""
 
-from flwr.app import ArrayRecord, RecordDict
+from collections.abc import Mapping
+
+from flwr.app import RecordDict
 
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
+from fedunlearn.evidence.findings import AuditFindings
 from fedunlearn.flower import messages
 from fedunlearn.flower.link import Link, error_of
-from fedunlearn.flower.messages import MeasureOrder, RequestOrder, RequestReply, UnlearnOrder
+from fedunlearn.flower.messages import (
+    AuditOrder,
+    D,
+    MeasureOrder,
+    RequestOrder,
+    RequestReply,
+    UnlearnOrder,
+)
 from fedunlearn.weights import Weights
 
 
@@ -14,7 +24,7 @@ def route_unlearning(
     link: Link, order: UnlearnOrder, weights: Weights, reference: Records
 ) -> tuple[Weights, RequestReply]:
     """Return the client's candidate, and what the client measured on it."""
-    reply, content = _ask(link, order, reference, model=messages.pack_weights(weights))
+    reply, content = _ask(link, order, {"original": weights}, reference, RequestReply)
     try:
         return messages.unpack_weights(content.array_records["model"], like=weights), reply
     except (KeyError, TypeError, ValueError) as error:
@@ -24,21 +34,30 @@ def route_unlearning(
 def route_measurement(
     link: Link, order: MeasureOrder, weights: Weights, candidate: Weights, reference: Records
 ) -> RequestReply:
-    parts = {"model": messages.pack_weights(weights), "candidate": messages.pack_weights(candidate)}
-    return _ask(link, order, reference, **parts)[0]
+    models = {"original": weights, "candidate": candidate}
+    return _ask(link, order, models, reference, RequestReply)[0]
+
+
+def route_audit(
+    link: Link, order: AuditOrder, models: Mapping[str, Weights], reference: Records
+) -> AuditFindings:
+    return _ask(link, order, models, reference, AuditFindings)[0]
 
 
 def _ask(
-    link: Link, order: RequestOrder, reference: Records, **parts: ArrayRecord
-) -> tuple[RequestReply, RecordDict]:
-    replies = link.exchange(
-        [link.message(order, reference=messages.pack_records(reference), **parts)]
-    )
+    link: Link,
+    order: RequestOrder,
+    models: Mapping[str, Weights],
+    reference: Records,
+    kind: type[D],
+) -> tuple[D, RecordDict]:
+    parts = messages.pack_models(models) | {"reference": messages.pack_records(reference)}
+    replies = link.exchange([link.message(order, **parts)])
     if not replies:
         raise Failure(f"{order.client} did not answer within {link.timeout:g} s.")
     if replies[0].has_error():
-        raise Failure(f"{order.client} failed: {error_of(replies[0])}")
+        raise Failure(f"{order.client} failed: {error_of(replies[0])}.")
     try:
-        return messages.unpack(replies[0].content, RequestReply), replies[0].content
+        return messages.unpack(replies[0].content, kind), replies[0].content
     except (KeyError, ValueError):
         raise Failure(f"{order.client} sent a reply that cannot be read.") from None

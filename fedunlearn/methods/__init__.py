@@ -18,7 +18,9 @@ PREFIX = "method."
 
 class Needs(Enum):
     REQUESTER = "the requester's data"
-    EVERY_CLIENT = "every remaining client"
+    OTHERS = "every remaining client"
+    EVERYONE = "the requester and every other client"
+    HISTORY = "stored updates"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,12 @@ METHODS = {
     for method in (
         Method("maverick", Needs.REQUESTER, "Maverick, calibrated so that it needs no tuning"),
         Method("maverick-paper", Needs.REQUESTER, "Maverick's Eq. 5 as printed"),
-        Method("retrain", Needs.EVERY_CLIENT, "Train again without the data", exact=True),
+        Method("retrain", Needs.OTHERS, "Train again without the data", exact=True),
+        Method("fed-finetune", Needs.OTHERS, "Five more rounds without the data"),
+        Method("fedcdp", Needs.EVERYONE, "Prune the data's channels, then fine-tune"),
+        Method("fedrecovery", Needs.HISTORY, "Subtract the client's share of the updates"),
+        Method("fedquit", Needs.REQUESTER, "Distil from a teacher that denies the label"),
+        Method("pga", Needs.REQUESTER, "Projected gradient ascent"),
     )
 }
 

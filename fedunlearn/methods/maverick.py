@@ -116,10 +116,10 @@ def _perturbed(model: Classifier, x: Tensor, sigma: float, rng: np.random.Genera
 def _noisy_target(
     model: Classifier, x: Tensor, banned: Tensor, sigma: float, draws: int, rng: np.random.Generator
 ) -> Tensor:
-    logits = model(_perturbed(model, x.repeat(draws, 1, 1, 1), sigma, rng)).unflatten(
-        0, (draws, -1)
+    noisy = (model(_perturbed(model, x, sigma, rng)) for _ in range(draws))
+    return torch.stack([z.masked_fill(banned, -torch.inf).softmax(dim=1) for z in noisy]).mean(
+        dim=0
     )
-    return logits.masked_fill(banned, -torch.inf).softmax(dim=2).mean(dim=0)
 
 
 def _banned(model: Classifier, batch: Records, gone: list[int]) -> Tensor:

@@ -77,7 +77,7 @@ def unlearn(
 
 def _noise(shape: torch.Size, settings: Settings, rng: np.random.Generator) -> np.ndarray:
     """Eq. 3, in the units of the normalised input."""
-    sigma = rng.uniform(*sorted([settings.sigma_min, settings.sigma_max]))
+    sigma = settings.sigma_min + rng.random() * (settings.sigma_max - settings.sigma_min)
     noise = settings.mean + sigma * rng.standard_normal(tuple(shape), np.float32)
     if region := settings.region:
         inside = np.zeros(shape[2:], np.float32)

@@ -30,17 +30,21 @@ class Checkpoints:
         content = safetensors.numpy.save(weights)
         sha256 = hashlib.sha256(content).hexdigest()
         checkpoint = Checkpoint(file=f"{title}-{sha256[:8]}.safetensors", sha256=sha256)
+        self.directory.mkdir(exist_ok=True)
         write_atomically(self.directory / checkpoint.file, content)
         return checkpoint
 
     def load(self, checkpoint: Checkpoint) -> Weights:
+        return safetensors.numpy.load(self.read(checkpoint))
+
+    def read(self, checkpoint: Checkpoint) -> bytes:
         path = self.directory / checkpoint.file
         if not path.exists():
             raise Failure(f"The model file {path} is missing.")
         content = path.read_bytes()
         if hashlib.sha256(content).hexdigest() != checkpoint.sha256:
             raise Failure(f"The model file {path} was altered: its hash is not the ledger's.")
-        return safetensors.numpy.load(content)
+        return content
 
     def files(self) -> list[str]:
         return sorted(path.name for path in self.directory.glob("*.safetensors*"))

@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from fedunlearn.data.records import Mask
 from fedunlearn.documents import Document
+from fedunlearn.evidence.findings import Attention
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Request
 from fedunlearn.settings import Settings
@@ -36,6 +37,13 @@ class Planned(Document):
     rounds: int
 
 
+class Updates(Document):
+    """One round's updates. The file has an array for each client, named by its place here."""
+
+    file: Checkpoint
+    records: dict[str, int]
+
+
 class Trained(Document):
     event: Literal["trained"] = "trained"
     round: int
@@ -47,11 +55,23 @@ class Trained(Document):
     classes: dict[str, list[int]]
     """The clients whose updates were averaged, each with the classes that it trained on."""
     dropped: dict[str, str]
+    updates: Updates | None = None
 
 
 class Requested(Document):
     event: Literal["requested"] = "requested"
     request: Request
+
+
+class Retrained(Document):
+    """A round of a retraining, with the federation's seed plus `reseed`. It is not in use yet."""
+
+    event: Literal["retrained"] = "retrained"
+    reseed: int
+    round: int
+    model: Checkpoint
+    seconds: float
+    notes: list[str]
 
 
 class Answered(Document):
@@ -62,6 +82,9 @@ class Answered(Document):
     model: Checkpoint | None
     val_correct: str | None = None
     """Set when the model was retrained, which gives the guard a new baseline."""
+    classes: dict[str, list[int]]
+    """The classes that the requester still trains on, if it answered."""
+    attention: dict[str, Attention]
 
 
 class Failed(Document):
@@ -70,15 +93,20 @@ class Failed(Document):
     error: str
 
 
-class Scored(Document):
-    """Test figures of a model. They are only ever shown; no decision reads them."""
+class Score(Document):
+    """Test figures of a model. The first three leave out the classes retired at the time."""
 
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    weighted_f1: float | None = None
+    marker_success: float | None = None
+    marked_accuracy: float | None = None
+    recall: dict[str, float]
+
+
+class Scored(Score):
     event: Literal["scored"] = "scored"
     model: str
-    accuracy: float | None
-    """On the classes that were not retired at the time."""
-    recall: dict[str, float]
-    marker_success: float | None
 
 
 class Exported(Document):
@@ -87,5 +115,5 @@ class Exported(Document):
     model: str
 
 
-Event = Created | Planned | Trained | Requested | Answered | Failed | Scored | Exported
+Event = Created | Planned | Trained | Requested | Retrained | Answered | Failed | Scored | Exported
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

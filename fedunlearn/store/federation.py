@@ -11,7 +11,7 @@ from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput
 from fedunlearn.request import Request
 from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.checkpoints import Checkpoints
+from fedunlearn.store.checkpoints import Checkpoint, Checkpoints
 from fedunlearn.store.events import EVENT, Created, Event, Planned, Requested
 from fedunlearn.store.ledger import Entry, Ledger
 from fedunlearn.store.site import Site
@@ -47,6 +47,7 @@ class Federation:
         self.directory = directory
         self.ledger = Ledger(directory / LEDGER)
         self.checkpoints = Checkpoints(directory / "models")
+        self.updates = Checkpoints(directory / "updates")
         self.reload()
 
     def reload(self) -> None:
@@ -81,12 +82,21 @@ class Federation:
 
         Models go first: a receipt may say that they are deleted only once they are.
         """
-        models = self.state.models
-        self.checkpoints.keep_only(models if self.state.settings.keep_history else models[-1:])
+        for store, kept in self.kept_files():
+            store.keep_only(kept)
         for request, receipt in self.state.receipts.items():
             path, content = self.receipt_path(request), receipt.to_json().encode()
             if not path.exists() or path.read_bytes() != content:
                 write_atomically(path, content)
+
+    def kept_files(self) -> list[tuple[Checkpoints, list[Checkpoint]]]:
+        """List the model files and stored updates that should exist."""
+        state = self.state
+        models = state.models if state.settings.keep_history else state.models[-1:]
+        return [
+            (self.checkpoints, [*models, *(r.model for r in state.retrainings.values())]),
+            (self.updates, [updates.file for updates in state.updates]),
+        ]
 
     def receipt_path(self, request: str) -> Path:
         return self.directory / "receipts" / f"{request}.json"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from fedunlearn.errors import BadInput, Failure
-from fedunlearn.store.atomic import UNFINISHED, move_durably
+from fedunlearn.store.atomic import UNFINISHED, move_durably, write_atomically
 
 FORMAT = 1
 SCHEMA = """CREATE TABLE events (
@@ -36,6 +36,8 @@ class Entry:
 class Ledger:
     def __init__(self, path: Path) -> None:
         self.path = path
+        # A chain cannot show that its last links were cut off. This note of its end can.
+        self.head_file = path.with_name("ledger.head")
 
     def create(self, first: str) -> None:
         draft = self.path.with_name(self.path.name + UNFINISHED)
@@ -51,9 +53,12 @@ class Ledger:
             database.execute(
                 "INSERT INTO events VALUES (:number, :time, :body, :hash)", vars(entry)
             )
+        write_atomically(self.head_file, f"{entry.hash}\n".encode())
 
     def entries(self) -> list[Entry]:
         """Read every event. A broken chain is an error: nothing may be built on it."""
+        # Read first: a running command may append, and a crash may leave the note one event behind.
+        head = self.head_file.read_text().strip() if self.head_file.exists() else None
         with self._connect() as database:
             rows = database.execute("SELECT number, time, body, hash FROM events ORDER BY number")
             entries = [Entry(*row) for row in rows]
@@ -65,6 +70,8 @@ class Ledger:
                     f"{self.path} was altered: its chain breaks at event {entry.number}, "
                     "which was edited or moved, or follows one that was removed."
                 )
+        if head is not None and head not in {entry.hash for entry in entries}:
+            raise Failure(f"{self.path} was altered: the event that it last ended with is gone.")
         return entries
 
     @contextmanager

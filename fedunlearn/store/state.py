@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
+from fedunlearn.evidence.findings import Attention
 from fedunlearn.receipt import Export, Receipt
 from fedunlearn.request import Request
 from fedunlearn.settings import Blueprint
@@ -11,6 +12,11 @@ from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.ledger import Entry
 
 Standing = Literal["active", "withdrawing", "withdrawn"]
+
+
+def sealed(receipt: Receipt, entry: Entry) -> Receipt:
+    """Add what only the ledger can: when the receipt was recorded, and under which hash."""
+    return receipt.model_copy(update={"time": entry.time, "ledger_head": entry.hash})
 
 
 class State:
@@ -27,10 +33,15 @@ class State:
         self.planned_rounds = created.settings.rounds
         self.rounds: list[events.Trained] = []
         self.models: list[Checkpoint] = []
+        self.updates: list[events.Updates] = []
+        self.has_every_update = created.settings.store_updates
+        self.retrainings: dict[int, events.Retrained] = {}
+        self.attention: dict[str, dict[str, Attention]] = {}
         self.baseline: str | None = None
         self.trained_classes: dict[str, list[int]] = {}
         self.requests: dict[str, Request] = {}
         self.filed: dict[str, str] = {}
+        self.filed_after_round: dict[str, int] = {}
         self.receipts: dict[str, Receipt] = {}
         self.errors: dict[str, str] = {}
         self.scores: dict[str, events.Scored] = {}
@@ -45,23 +56,40 @@ class State:
                 self.models.append(event.model)
                 self.baseline = event.val_correct
                 self.trained_classes |= event.classes
+                self.updates += [event.updates] if event.updates else []
             case events.Requested(request=request):
+                if request.id not in self.requests:
+                    self.filed[request.id] = entry.time
+                    self.filed_after_round[request.id] = self.round
+                    self.retrainings = {}  # they were trained on what this request names
                 self.requests[request.id] = request
-                self.filed.setdefault(request.id, entry.time)
+            case events.Retrained():
+                self.retrainings[event.reseed] = event
             case events.Answered():
-                seal = {"time": entry.time, "ledger_head": entry.hash}
-                for receipt in event.receipts:
-                    self.receipts[receipt.request] = receipt.model_copy(update=seal)
-                    self.errors.pop(receipt.request, None)
-                if event.model:
-                    self.models.append(event.model)
-                self.baseline = event.val_correct or self.baseline
+                self._apply_answer(event, entry)
             case events.Failed():
                 self.errors[event.request] = event.error
             case events.Scored():
                 self.scores[event.model] = event
             case events.Exported():
                 self.exports.append(Export(file=event.file, model=event.model, time=entry.time))
+
+    def _apply_answer(self, event: events.Answered, entry: Entry) -> None:
+        for receipt in event.receipts:
+            self.receipts[receipt.request] = sealed(receipt, entry)
+            self.errors.pop(receipt.request, None)
+            self.attention.pop(receipt.request, None)
+        self.attention[event.receipts[0].request] = event.attention
+        self.trained_classes |= event.classes
+        if event.model is None:
+            return
+        self.models.append(event.model)
+        self.baseline = event.val_correct or self.baseline
+        self.retrainings = {}
+        if not self.settings.keep_history:
+            self.updates = []
+        # After a retraining, the stored updates are no longer the ones that made the model.
+        self.has_every_update &= self.settings.keep_history and event.val_correct is None
 
     @property
     def round(self) -> int:

@@ -1,0 +1,29 @@
+"""The few test images on which a report shows where each model looks. None is a client's."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedunlearn.data.dataset import class_index, client_name
+from fedunlearn.data.records import Records
+from fedunlearn.data.scenario import stamp
+from fedunlearn.request import Request
+from fedunlearn.store.federation import Federation
+
+COUNT = 4
+
+
+def exhibits(federation: Federation, request: Request) -> Records:
+    """Images of a retired class, marked ones for the client with the marker, else any."""
+    state, test = federation.state, federation.split("test")
+    marker = state.settings.scenario.marker
+
+    def first(wanted: np.ndarray) -> Records:
+        return test[np.argsort(~wanted, kind="stable")[:COUNT]]
+
+    if request.label is not None:
+        return first(test.labels == request.label)
+    if marker and client_name(marker.client, state.clients) == request.client:
+        others = first(test.labels != class_index(marker.label, state.classes))
+        return replace(others, images=stamp(marker, others.images))
+    return test[:COUNT]

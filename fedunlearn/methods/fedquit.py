@@ -1,0 +1,39 @@
+"""FedQUIT (Mora et al., 2024), in its logit form: distil from a teacher that denies the label.
+
+BatchNorm is frozen. Otherwise its statistics would drift to the forget set and do the forgetting.
+"""
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch.nn import functional
+
+from fedunlearn.configuration import Section
+from fedunlearn.data.records import Floats, Integers
+from fedunlearn.evidence.survey import Survey
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.training import batches, descend
+
+
+class Settings(Section):
+    lr: float = Field(1e-4, ge=0)
+    epochs: int = Field(1, ge=1)
+    batch_size: int = Field(32, ge=1)
+
+
+def teacher_logits(logits: Floats, labels: Integers) -> Floats:
+    """Set each record's true logit to that record's lowest."""
+    own = np.eye(logits.shape[1], dtype=bool)[labels]
+    return np.where(own, logits.min(axis=1, keepdims=True), logits)
+
+
+def unlearn(
+    model: Classifier, survey: Survey, settings: Settings, rng: np.random.Generator
+) -> None:
+    forget = survey.forget.records
+    targets = model.tensor(teacher_logits(survey.forget.logits, forget.labels)).softmax(dim=1)
+    optimizer = torch.optim.Adam(model.network.eval().parameters(), lr=settings.lr, fused=True)
+    for _ in range(settings.epochs):
+        for rows in batches(len(forget), settings.batch_size, rng):
+            student = model(model.inputs(forget.images[rows])).log_softmax(dim=1)
+            descend(optimizer, functional.kl_div(student, targets[rows], reduction="batchmean"))

@@ -1,0 +1,81 @@
+"""Stored updates, and retrainings that are kept so that nobody has to wait for one twice."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedunlearn.errors import Failure
+from fedunlearn.methods.fedrecovery import Round
+from fedunlearn.progress import Notice
+from fedunlearn.store.events import Retrained, Updates
+from fedunlearn.store.federation import Federation
+from fedunlearn.weights import Weights, parameter_vector
+from server.run import Run
+from strategies.assignment import Retraining
+
+LARGEST = np.finfo(np.float16).max
+
+
+def announce_disk_cost(run: Run, weights: Weights, rounds: int) -> None:
+    clients = max(1, round(run.state.settings.training.fraction * len(run.state.active)))
+    size = 2 * len(parameter_vector(weights)) * clients * rounds
+    free = shutil.disk_usage(run.federation.directory).free
+    cost = f"store-updates will write {size / 1e6:,.0f} MB; {free / 1e6:,.0f} MB is free."
+    if size > free:
+        raise Failure(cost)
+    run.report(Notice(text=cost))
+
+
+def store_updates(
+    federation: Federation,
+    server_round: int,
+    start: Weights,
+    results: Mapping[str, tuple[Weights, int]],
+) -> Updates:
+    """Save what each client changed in a round, in half precision."""
+    origin = parameter_vector(start)
+    changes = {
+        str(place): (parameter_vector(weights) - origin).clip(-LARGEST, LARGEST).astype(np.float16)
+        for place, (weights, _) in enumerate(results.values())
+    }
+    return Updates(
+        file=federation.updates.save(changes, f"round-{server_round:04}"),
+        records={client: count for client, (_, count) in results.items()},
+    )
+
+
+@dataclass(frozen=True)
+class FederationArchive:
+    federation: Federation
+    request: str
+    dry_run: bool
+
+    def updates(self) -> Iterator[Round]:
+        for stored in self.federation.state.updates:
+            changes, clients = self.federation.updates.load(stored.file), stored.records.items()
+            yield {name: (changes[str(place)], n) for place, (name, n) in enumerate(clients)}
+
+    def retraining(self, reseed: int) -> Retraining | None:
+        state = self.federation.state
+        # A stored retraining still holds the data of a request that was never filed.
+        if self.request not in state.requests or reseed not in state.retrainings:
+            return None
+        stored = state.retrainings[reseed]
+        weights = self.federation.checkpoints.load(stored.model)
+        return Retraining(weights, stored.round, stored.seconds, stored.notes)
+
+    def keep_retraining(self, reseed: int, retraining: Retraining) -> None:
+        if self.dry_run:
+            return
+        self.federation.record(
+            Retrained(
+                reseed=reseed,
+                round=retraining.round,
+                model=self.federation.checkpoints.save(retraining.weights, f"retraining-{reseed}"),
+                seconds=retraining.seconds,
+                notes=retraining.notes,
+            )
+        )
+        self.federation.settle()
