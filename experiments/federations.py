@@ -1,5 +1,6 @@
 """The trained federations that the experiments share, and the markers planted in them."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.lab import Lab, Predictor, points
+from experiments.lab import Lab, Predictor, fedunlearn, points
 from fedunlearn.data.records import Images, Records
 from fedunlearn.data.scenario import stamp
 from fedunlearn.settings import Marker
@@ -70,22 +71,42 @@ ASSORTED = {
 }
 
 
-def with_paper_marker(lab: Lab, share: float, seed: int, *settings: str) -> Path:
+def with_paper_marker(lab: Lab, share: float, seed: int) -> Path:
     """BloodMNIST with default settings, and the paper's marker at client-0."""
-    name = "-".join([f"marked-{share:.0%}".rstrip("%"), f"seed-{seed}", *settings])
-    pairs = [f"--set={pair}" for pair in (f"scenario.marker.share={share}", *settings)]
-    return lab.trained(name, lab.data / "bloodmnist.npz", "--seed", seed, *pairs)
+    flags = [f"--seed={seed}", f"--set=scenario.marker.share={share}"]
+    if (share, seed) == (0.6, 0):
+        flags.append("--set=store-updates=true")  # for fedrecovery; it changes no weight
+    return lab.trained(
+        f"marked-{round(100 * share)}-seed-{seed}", lab.data / "bloodmnist.npz", *flags
+    )
+
+
+def marked_records(directory: Path) -> list[object]:
+    return ["--client", "client-0", "--records", directory / "clients/client-0/marked.txt"]
+
+
+def ordinary_records(directory: Path, count: int) -> list[object]:
+    """Draw records at client-4, which never has a marker."""
+    ids = json.loads((directory / "clients/client-4/index.json").read_text())["ids"]
+    np.savetxt(
+        file := directory / "ids.txt", np.random.default_rng(0).permutation(ids)[:count], "%s"
+    )
+    return ["--client", "client-4", "--records", file]
 
 
 def with_assorted_markers(lab: Lab, name: str) -> Path:
     """Plant markers in a copy of the data file, so that the product is not told of them at all."""
-    arrays = dict(np.load(lab.data / f"{name.partition('-')[0]}.npz"))
-    images, labels = arrays["train_images"], arrays["train_labels"]
-    clients = np.random.default_rng(0).permutation(len(labels)) % CLIENTS
-    for client, marker in enumerate(ASSORTED[name]):
-        rows = np.random.default_rng(client).permutation(np.flatnonzero(clients == client))
-        rows = rows[: round(marker.share * len(rows))]
-        images[rows], labels[rows] = marker.draw(images[rows]), marker.label
-        np.savetxt(lab.work / f"{name}-{client}.txt", rows, fmt="%d")
-    np.savez(lab.work / f"{name}.npz", train_clients=clients, **arrays)
-    return lab.trained(name, lab.work / f"{name}.npz")
+
+    def prepare(directory: Path) -> None:
+        arrays = dict(np.load(lab.data / f"{name.partition('-')[0]}.npz"))
+        images, labels = arrays["train_images"], arrays["train_labels"]
+        clients = np.random.default_rng(0).permutation(len(labels)) % CLIENTS
+        for client, marker in enumerate(ASSORTED[name]):
+            rows = np.random.default_rng(client).permutation(np.flatnonzero(clients == client))
+            rows = rows[: round(marker.share * len(rows))]
+            images[rows], labels[rows] = marker.draw(images[rows]), marker.label
+            np.savetxt(lab.work / f"{name}-{client}.txt", rows, fmt="%d")
+        np.savez(file := lab.work / f"{name}.npz", train_clients=clients, **arrays)
+        fedunlearn("train", directory, "--dataset", file)
+
+    return lab.prepared(name, prepare)

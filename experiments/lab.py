@@ -3,20 +3,29 @@
 import argparse
 import json
 import platform
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import joblib
 import numpy as np
+import torch
+from filelock import FileLock
 from safetensors import safe_open
+from torchvision.models import resnet18
 
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Images, Integers, Records
+from fedunlearn.export import export_model
+from fedunlearn.store.federation import Federation
 
 RESULTS = Path(__file__).parent / "results"
 CLI = Path(sys.executable).with_name("fedunlearn")
@@ -39,11 +48,8 @@ def forget(directory: Path, *arguments: object) -> Row:
 
 def exported(directory: Path) -> Predictor:
     """Load the current model as a user would, with none of this project's model code."""
-    import torch
-    from torchvision.models import resnet18
-
     file = directory / "export.safetensors"
-    fedunlearn("export", directory, file, "--force")
+    export_model(Federation(directory), file, force=True)
     with safe_open(file, "pt") as archive:
         mean, std, classes = (json.loads(archive.metadata()[k]) for k in ("mean", "std", "classes"))
         network = resnet18(num_classes=len(classes)).eval()
@@ -84,7 +90,7 @@ class Lab:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("data", type=Path, help="folder with bloodmnist.npz and dermamnist.npz")
         parser.add_argument("--work", type=Path, default=Path("runs/experiments"))
-        parser.add_argument("--only", default="", help="run only rows whose name contains this")
+        parser.add_argument("--only", default="", help="run only rows whose name matches this")
         given = parser.parse_args()
         given.work.mkdir(parents=True, exist_ok=True)
         return cls(name, given.data.resolve(), given.work.resolve(), given.only)
@@ -93,24 +99,49 @@ class Lab:
         return read_npz(self.data / f"{dataset}.npz").test
 
     def trained(self, name: str, dataset: Path, *arguments: object) -> Path:
-        fedunlearn("train", self.work / name, "--dataset", dataset, *arguments)
+        return self.prepared(
+            name, lambda path: fedunlearn("train", path, "--dataset", dataset, *arguments)
+        )
+
+    def prepared(self, name: str, prepare: Callable[[Path], object]) -> Path:
+        """Return a federation that cases share. `prepare` must be able to resume."""
+        with FileLock(self.work / f"{name}.lock"):
+            if not (done := self.work / f"{name}.done").exists():
+                prepare(self.work / name)
+                done.touch()
         return self.work / name
 
-    def scratch_copy(self, federation: Path) -> Path:
-        copy = self.work / f"{self.name}-scratch"
-        shutil.rmtree(copy, ignore_errors=True)
-        return shutil.copytree(federation, copy)
+    @contextmanager
+    def scratch(self, federation: Path) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.work) as folder:
+            yield clone(federation, Path(folder))
 
-    def run(self, cases: dict[str, Callable[[], Row]]) -> dict[str, Row]:
+    def run(self, cases: Mapping[str, Callable[[], Row]], *, at_once: int = 2) -> dict[str, Row]:
+        """Two cases run side by side, unless they are timed: starting Flower uses one core."""
         file = RESULTS / f"{self.name}.json"
         rows: dict[str, Row] = json.loads(file.read_text()) if file.exists() else {}
-        for name, case in cases.items():
-            if name not in rows and self.only in name:
-                print(f"== {name}", file=sys.stderr)
-                rows[name] = case() | {"hardware": hardware()}
+        with ThreadPoolExecutor(at_once) as pool:
+            wanted = (name for name in cases if name not in rows and re.search(self.only, name))
+            running = {pool.submit(cases[name]): name for name in wanted}
+            for finished in as_completed(running):
+                rows[running[finished]] = finished.result() | {"hardware": hardware()}
                 RESULTS.mkdir(exist_ok=True)
-                file.write_text(json.dumps(rows, indent=1) + "\n")
+                file.write_text(
+                    json.dumps({n: rows[n] for n in cases if n in rows}, indent=1) + "\n"
+                )
         return {name: rows[name] for name in cases if name in rows}
+
+
+def clone(federation: Path, target: Path) -> Path:
+    """Copy a federation. Its large files never change, so they are linked."""
+
+    def copy(source: str, destination: str) -> None:
+        if not source.endswith((".npy", ".safetensors")):
+            shutil.copy(source, destination)
+        elif not Path(destination).exists():
+            Path(destination).hardlink_to(source)
+
+    return shutil.copytree(federation, target, copy_function=copy, dirs_exist_ok=True)
 
 
 def print_table(rows: dict[str, Row], columns: list[str]) -> None:

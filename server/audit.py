@@ -69,7 +69,9 @@ def run_audit(
 def _ask_requester(
     run: Run, assignment: Assignment, models: Mapping[str, Weights]
 ) -> AuditFindings:
-    order = AuditOrder(**assignment.roster.order_about(assignment.request))
+    order = AuditOrder(
+        **assignment.roster.order_about(assignment.request), trained_anew=assignment.method.exact
+    )
     try:
         return route_audit(run.link, order, models, assignment.reference)
     except Failure as problem:

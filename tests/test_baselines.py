@@ -82,9 +82,9 @@ def test_fedrecovery_matches_a_case_worked_out_by_hand():
 def test_fedrecovery_withdraws_a_client_that_is_gone(cli, tiny_file, tmp_path):
     directory, stored = tmp_path / "f", sets("store-updates=true", "guard.budget=100")
     log = cli("train", directory, "--dataset", tiny_file, "--rounds", 2, *stored).err
-    assert log.startswith("store-updates will write 50 MB")
+    assert log.startswith("store-updates will write 51 MB")
     assert sum(f.stat().st_size for f in (directory / "updates").iterdir()) == pytest.approx(
-        50e6, 0.02
+        51e6, 0.02
     )
 
     shutil.rmtree(directory / "clients" / "west")

@@ -27,7 +27,7 @@ def records(labels, patients=None):
 
 
 def drawn_auc(seed, *, shift=0.0, per_patient=1):
-    """Classes differ in difficulty and in share between the sides; a patient's records are alike."""
+    """Classes differ in difficulty, and in share between the sides. Patients repeat themselves."""
     rng = np.random.default_rng(seed)
     patients = np.arange(200) // per_patient
     own = rng.choice(4, 200, p=[0.6, 0.2, 0.15, 0.05])[patients]

@@ -47,7 +47,12 @@ Views = Mapping[str, View]
 
 
 def audit(
-    survey: Survey, models: Mapping[str, Classifier], cheap: Findings, rng: np.random.Generator
+    survey: Survey,
+    models: Mapping[str, Classifier],
+    cheap: Findings,
+    rng: np.random.Generator,
+    *,
+    trained_anew: bool = False,
 ) -> AuditFindings:
     """`models` has the original, candidate, relearned and retrained, and perhaps a second seed."""
     views = {name: View.of(m, survey, rng) for name, m in models.items() if name != "relearned"}
@@ -58,7 +63,7 @@ def audit(
         "the shared trait": survey.of_trait,
     }.items():
         if rows.sum() >= FEW:
-            tests[subject] = list(_erasure_tests(survey, views, relearned, rows))
+            tests[subject] = list(_erasure_tests(survey, views, relearned, rows, trained_anew))
     ordinary = survey.comparable
     if can_be_judged(survey.forget.records[ordinary]):
         tests["the ordinary records"] = list(_ordinary_tests(survey, views))
@@ -88,13 +93,15 @@ def _rate(forget: Observed, rows: Mask, hits: Mask) -> Estimate:
     return Estimate.mean_of(hits[rows].astype(float), forget.records.patients[rows])
 
 
-def _erasure_tests(survey: Survey, views: Views, relearned: Observed, rows: Mask) -> Iterator[Test]:
+def _erasure_tests(
+    survey: Survey, views: Views, relearned: Observed, rows: Mask, trained_anew: bool
+) -> Iterator[Test]:
     plain, candidate = _rates(views, rows, _given), views["candidate"]
     yield read_test("label rate", plain)
     yield read_test("BatchNorm refresh", _rates(views, rows, lambda view: view.refreshed.correct))
     yield read_test("relearning", plain | {"candidate": _rate(relearned, rows, relearned.correct)})
     restored = with_original_head(survey, candidate.forget, candidate.reference)
-    if restored is not None:
+    if restored is not None and not trained_anew:
         yield read_test(
             "original head", plain | {"candidate": _rate(survey.forget, rows, restored)}
         )

@@ -12,7 +12,7 @@ from fedunlearn.data.records import Records
 from fedunlearn.evidence.assessment import assess
 from fedunlearn.evidence.survey import Survey, take_survey
 from fedunlearn.flower import messages
-from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
+from fedunlearn.flower.messages import AuditOrder, RequestOrder, RequestReply, UnlearnOrder
 from fedunlearn.methods import find_method
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
@@ -47,10 +47,16 @@ def handle_audit(
 ) -> Message:
     from fedunlearn.evidence.audit import audit  # spares every other message scikit-learn
 
-    order = messages.unpack(message.content, RequestOrder)
+    order = messages.unpack(message.content, AuditOrder)
     survey, models = _survey(message, order, model, forget, retain), _models(message, model)
     cheap = assess(survey, models["candidate"], _stream(order, "assessment"))
-    findings = audit(survey, {"original": model} | models, cheap, _stream(order, "audit"))
+    findings = audit(
+        survey,
+        {"original": model} | models,
+        cheap,
+        _stream(order, "audit"),
+        trained_anew=order.trained_anew,
+    )
     return Message(messages.pack(findings), reply_to=message)
 
 

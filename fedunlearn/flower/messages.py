@@ -67,6 +67,9 @@ class MeasureOrder(RequestOrder):
 class AuditOrder(RequestOrder):
     message_type = "evaluate.audit"
 
+    trained_anew: bool
+    """Such a candidate has features of its own, so the original head says nothing about it."""
+
 
 class RequestReply(Document):
     findings: Findings

@@ -1,0 +1,98 @@
+"""Speed and memory on BloodMNIST, seed 0. Run it on an idle machine, before the other experiments.
+
+A round's time is the median over all rounds but the first, which includes start-up. Memory is the
+peak of all processes' proportional set sizes together, so a shared library counts once.
+"""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import joblib
+import numpy as np
+import psutil
+
+from experiments import audits, federations
+from experiments.lab import Lab, Row, fedunlearn, forget, print_table
+
+STOCK = Path(__file__).parent / "stock"
+
+
+def measured(case: Callable[[], Row]) -> Row:
+    peak, done = 0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(1):
+            with contextlib.suppress(psutil.Error):
+                children = psutil.Process().children(recursive=True)
+                peak = max(peak, sum(child.memory_full_info().pss for child in children))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        return case() | {"peak_gb": peak / 1e9}
+    finally:
+        done.set()
+
+
+def ours(lab: Lab) -> Row:
+    status = json.loads(fedunlearn("status", federations.with_paper_marker(lab, 0.4, 0), "--json"))
+    seconds = np.median([trained["seconds"] for trained in status["rounds"][1:]])
+    return {"seconds": float(seconds), "test_accuracy": 100 * status["test"]["accuracy"]}
+
+
+def stock(lab: Lab, cpus: int, rounds: int) -> Row:
+    result, federation = lab.work / "stock.json", federations.with_paper_marker(lab, 0.4, 0)
+    flags = ["--run-config", f"federation='{federation}' rounds={rounds} result='{result}'"]
+    flags += ["--federation-config", f"num-supernodes=10 client-resources-num-cpus={cpus}"]
+    fedunlearn("isolate", "flwr", "run", STOCK, "--stream", *flags)
+    figures = json.loads(result.read_text())
+    return {
+        "seconds": float(np.median(np.diff(figures["times"])[1:])),
+        "test_accuracy": 100 * figures["accuracy"] if rounds == 20 else None,
+    }
+
+
+def unlearning(lab: Lab, share: float, seed: int) -> Row:
+    with lab.scratch(federations.with_paper_marker(lab, share, seed)) as directory:
+        request = (
+            federations.marked_records(directory) if share < 0.5 else ["--client=client-0", "--all"]
+        )
+        started = time.perf_counter()
+        seconds = forget(directory, *request)["seconds"]
+    whole = time.perf_counter() - started
+    return {"seconds": seconds["unlearning"], "evidence": seconds["evidence"], "command": whole}
+
+
+def retraining(lab: Lab) -> Row:
+    """The audit's reference is a retraining; `retrain` takes it over, with the time it took."""
+    with lab.scratch(audits.audited(lab, "Marker")) as directory:
+        receipt = forget(directory, *federations.marked_records(directory), "--method=retrain")
+        test = json.loads(fedunlearn("status", directory, "--json"))["test"]
+    return {
+        "seconds": receipt["seconds"]["unlearning"],
+        "test_accuracy": 100 * test["accuracy"],
+        "marker_success": 100 * test["marker_success"],
+    }
+
+
+def main() -> None:
+    lab = Lab.from_arguments("speed", __doc__)
+    cases = {
+        "A round: fedunlearn": partial(ours, lab),
+        "A round: stock Flower, 1 core a client": partial(stock, lab, 1, 20),
+        "A round: stock Flower, all cores a client": partial(stock, lab, joblib.cpu_count(), 3),
+        "Retraining without the marked records": partial(retraining, lab),
+        "Unlearning the marked records": partial(unlearning, lab, 0.4, 0),
+        "Unlearning a whole client": partial(unlearning, lab, 0.6, 1),
+    }
+    rows = lab.run({name: partial(measured, case) for name, case in cases.items()}, at_once=1)
+    print_table(rows, ["seconds", "test_accuracy", "evidence", "command", "peak_gb"])
+
+
+if __name__ == "__main__":
+    main()
