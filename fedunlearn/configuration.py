@@ -92,7 +92,8 @@ def keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 def _read_yaml(file: Path) -> Mapping[Any, Any]:
     try:
-        tree = yaml.safe_load(file.read_bytes())
+        with file.open("rb") as stream:
+            tree = yaml.safe_load(stream)
     except (OSError, yaml.YAMLError) as error:
         raise BadInput(f"Cannot read {file}: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict | None):

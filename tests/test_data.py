@@ -66,6 +66,7 @@ def test_a_class_owner_gets_the_whole_class():
         "\ufeff007\r\n\r\n  Ä 1 \r\n007",
         '"007"\r"Ä 1"\r',
         "id\n007\nÄ 1\n",
+        "sep=;\nWithdrawn in March;\n\nid;note\n007;\nÄ 1;\n",
         "\ufeffnote; ID \r\nx;007\r\n;\r\ny;Ä 1\r\n",
         'Id\tnote\n007\t"a\tb"\nÄ 1\t\n',
         '\n"note","id"\n"a, b",007\nc, Ä 1\n',

@@ -28,11 +28,11 @@ def read_ids(path: Path) -> list[str]:
 
 
 def _id_column(text: str, path: Path) -> list[str] | None:
-    tables = [_rows(text, delimiter) for delimiter in DELIMITERS]
-    headed = [rows for rows in tables if rows and "id" in map(str.lower, rows[0])]
-    if not headed:
+    tables = (_from_header(_rows(text, delimiter)) for delimiter in DELIMITERS)
+    table = next(filter(None, tables), None)
+    if table is None:
         return None
-    header, *rows = headed[0]
+    header, *rows = table
     columns = [index for index, name in enumerate(header) if name.lower() == "id"]
     if len(columns) > 1:
         raise BadInput(f'{path} has more than one "id" column.')
@@ -43,6 +43,14 @@ def _id_column(text: str, path: Path) -> list[str] | None:
         if any(cells[len(header) :]):
             raise BadInput(f'{path} has more cells than columns in the row "{",".join(cells)}".')
     return [cells[columns[0]] for cells in rows]
+
+
+def _from_header(rows: list[list[str]]) -> list[list[str]]:
+    """Drop any title above the header. Above a lone `id` there may be ids, so none is dropped."""
+    for place, cells in enumerate(rows):
+        if "id" in map(str.lower, cells) and (place == 0 or len(cells) > 1):
+            return rows[place:]
+    return []
 
 
 def _rows(text: str, delimiter: str) -> list[list[str]]:

@@ -23,7 +23,7 @@ def is_file(dataset: str) -> bool:
 
 def load_dataset(settings: Settings) -> Dataset:
     size = settings.image_size or DEFAULT_SIZE
-    if settings.dataset == "digits":
+    if settings.dataset.lower() == "digits":
         return _digits(size)
     if not is_file(settings.dataset):
         return _medmnist(settings.dataset.lower(), size, Path(settings.data_dir).expanduser())

@@ -129,6 +129,11 @@ def _done(receipt: Receipt) -> Iterator[str]:
 
 
 def _shows(receipt: Receipt) -> Iterator[str]:
+    if receipt.forget_set and (trait := receipt.forget_set.of_trait):
+        yield (
+            f"{trait.records:,} of the records share a trait, such as a mark on the image, that "
+            "the model had learned to take as the sign of their label."
+        )
     yield from dict.fromkeys(receipt.reasons + receipt.refusals)
     before, after = receipt.validation.before, receipt.validation.after
     if after:
@@ -142,6 +147,10 @@ def _limits(receipt: Receipt) -> Iterator[str]:
         yield "This is approximate unlearning. A test that was not run might still find a trace."
         if not receipt.audit:
             yield "The model was not compared with one that never saw the data."
+        if receipt.forget_set and receipt.forget_set.of_trait:
+            yield "The model may still react to the trait, though not with that label."
+        if receipt.kind == "class":
+            yield "With new examples, the model may learn the class again faster than a fresh one."
     if receipt.older_models_kept:
         yield f"{len(receipt.older_models_kept)} older models were kept; they hold the data."
     for export in receipt.earlier_exports:
