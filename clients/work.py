@@ -98,7 +98,7 @@ def _site(order: Order, context: Context) -> Site:
 
 def _model(message: Message, order: Order) -> Classifier:
     model, like = _blank_model(order.blueprint, Hardware.choose(order.runtime))
-    return model.load(messages.unpack_weights(message.content.array_records["model"], like=like))
+    return model.load(messages.unpack_model(message.content, like=like))
 
 
 @lru_cache(maxsize=1)

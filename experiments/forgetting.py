@@ -3,7 +3,7 @@
 Figures are before the request, after it, and, for the three seeds, after two more rounds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ Target = Callable[[Predictor], float]
 
 
 def serve(
-    directory: Path, request: list[object], test: Records, target: Target, rounds: int
+    directory: Path, request: Sequence[object], test: Records, target: Target, rounds: int
 ) -> Row:
     """`target` measures what is to be forgotten."""
     models = [exported(directory)]
@@ -81,7 +81,8 @@ def ordinary(lab: Lab, count: int, seed: int) -> Row:
 
 def main() -> None:
     lab = Lab.from_arguments("forgetting", __doc__)
-    seeds, cases = range(3), {}
+    seeds = range(3)
+    cases: dict[str, Callable[[], Row]] = {}
     cases |= {f"Marked records, seed {s}": partial(paper_marker, lab, 0.4, s) for s in seeds}
     cases |= {f"Withdrawal, seed {s}": partial(paper_marker, lab, 0.6, s) for s in seeds}
     for label in range(8):

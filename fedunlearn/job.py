@@ -1,13 +1,13 @@
 """What one Flower run is to do. Starting Flower is slow, so a run can have several steps."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from fedunlearn.configuration import Given
+from fedunlearn.configuration import Given, dotted, parse, split_off
 from fedunlearn.documents import Document
 from fedunlearn.errors import BadInput
-from fedunlearn.methods import DEFAULT, Needs, find_method
+from fedunlearn.methods import DEFAULT, PREFIX, Needs, find_method
 from fedunlearn.request import FEW, Request
-from fedunlearn.settings import Forgetting, Runtime
+from fedunlearn.settings import Forgetting, Guard, Runtime
 from fedunlearn.store.state import State
 
 JOB_FILE = "job.json"
@@ -20,14 +20,36 @@ class Train(Document):
     """The total to reach."""
 
 
-class Forget(Document):
-    step: Literal["forget"] = "forget"
-    request: Request
+class Plan(Document):
+    """How a request is to be served."""
+
     options: Forgetting
     method: str = DEFAULT
     settings: Given = {}
     audit: bool = False
     dry_run: bool = False
+
+    @classmethod
+    def checked(
+        cls, method: str, given: Given, guard: Guard, *, audit: bool, dry_run: bool = False
+    ) -> Self:
+        """Validate the user's choices. `guard` is the federation's own."""
+        settings, rest = split_off(given, PREFIX)
+        chosen = find_method(method)
+        if settings:  # looking at them imports the method, and torch with it
+            chosen.settings(settings)
+        options = parse(Forgetting, dotted(guard.model_dump(), "guard.") | rest)
+        return cls(options=options, method=method, settings=settings, audit=audit, dry_run=dry_run)
+
+    def serving(self, request: Request, state: State) -> "Forget":
+        step = Forget(request=request, **dict(self))
+        step.check_needs(state)
+        return step
+
+
+class Forget(Plan):
+    step: Literal["forget"] = "forget"
+    request: Request
 
     @property
     def involves_others(self) -> bool:

@@ -74,12 +74,14 @@ def _candidate(run: Run, assignment: Assignment, recovery_rounds: int) -> Candid
 
 
 def _measure(run: Run, assignment: Assignment, candidate: Candidate) -> RequestReply | None:
-    """Ask the requester to judge a candidate that it did not make. It may well be gone."""
-    order = MeasureOrder(**assignment.roster.order_about(assignment.request))
+    """Ask the requester to judge a candidate that it did not make."""
+    order = MeasureOrder(**assignment.order)
     try:
         return route_measurement(
             run.link, order, assignment.weights, candidate.weights, assignment.reference
         )
     except Failure as problem:
+        if not assignment.method.unattended:
+            raise
         run.report(Notice(text=f"The forget set could not be measured: {problem}"))
         return None

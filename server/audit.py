@@ -69,12 +69,12 @@ def run_audit(
 def _ask_requester(
     run: Run, assignment: Assignment, models: Mapping[str, Weights]
 ) -> AuditFindings:
-    order = AuditOrder(
-        **assignment.roster.order_about(assignment.request), trained_anew=assignment.method.exact
-    )
+    order = AuditOrder(**assignment.order)
     try:
         return route_audit(run.link, order, models, assignment.reference)
     except Failure as problem:
+        if not assignment.method.unattended:
+            raise
         run.report(Notice(text=f"The forget set could not be audited: {problem}"))
         return AuditFindings(conclusions=[ABSENT], tests={}, metrics={})
 

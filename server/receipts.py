@@ -70,7 +70,7 @@ def covered_by(receipt: Receipt, state: State) -> Iterator[Receipt]:
     exact = receipt.verdict == "exact"
     withdrawn = receipt.client if receipt.kind == "client" else None
     for request in state.requests.values():
-        covered = exact or (request.client == withdrawn and request.kind != "class")
+        covered = exact or request.client == withdrawn
         if (
             request.id == receipt.request
             or state.is_settled_for(request.id, exact=exact)

@@ -41,8 +41,12 @@ def review(
     started = time.perf_counter()
     state, reply, labels = run.state, candidate.reply, run.validation.labels
     leaving = set(reply.leaving if reply else [])
-    if assignment.request.label is not None:
-        leaving.add(assignment.request.label)
+    # Any class request of the requester's is served too if it withdraws.
+    request = assignment.request
+    own = state.requests_of(request.client, ["class"]) if request.kind == "client" else []
+    leaving |= {
+        r.label for r in [request, *map(state.requests.get, own)] if r and r.label is not None
+    }
     gone = {*assignment.roster.retired, *leaving, *_untaught(run)}
     finite = is_finite(candidate.weights)
     before = run.validate(assignment.weights)
@@ -54,7 +58,7 @@ def review(
         verdict, reasons, refusals = "exact", [EXACT], []
     else:
         findings = [*(reply.findings.conclusions if reply else [UNMEASURED])]
-        if audit and audit.tests:
+        if audit and (audit.tests or reply):
             # The cheap findings guess at what a retrained model would do. The audit has one.
             findings = [*audit.conclusions]
         applied = (r for r in state.requests.values() if state.is_applied(r.id))
@@ -84,4 +88,4 @@ def _untaught(run: Run) -> set[int]:
         for receipt in run.state.receipts.values()
         if receipt.status == "applied"
         for name in receipt.classes_gone
-    }
+    } - run.roster.classes_of(run.roster.active)

@@ -2,7 +2,6 @@
 
 import time
 
-from fedunlearn.errors import Failure
 from fedunlearn.progress import Notice, Progress
 from fedunlearn.store.events import Trained, to_digits
 from server.archive import announce_disk_cost, store_updates
@@ -11,15 +10,11 @@ from strategies.fedavg import FedAvg
 
 
 def train(run: Run, total: int) -> None:
-    federation, strategy = run.federation, FedAvg(run.roster)
+    federation, strategy = run.federation, FedAvg(run.roster, like=run.first_weights)
     federation.plan(total)
-    federation.settle()
     rounds = range(run.state.round + 1, total + 1)
-    if rounds and not run.state.active:
-        raise Failure("Every client has withdrawn, so there is nobody to train.")
-
     weights = run.current_weights()
-    if run.state.settings.store_updates and rounds:
+    if run.state.has_every_update and rounds:
         announce_disk_cost(run, weights, len(rounds))
     run.report(Progress(task="Training", done=run.state.round, total=total))
     for server_round in rounds:

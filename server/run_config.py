@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedunlearn.configuration import gather, parse, split_off
+from fedunlearn.configuration import gather, split_off
 from fedunlearn.errors import BadInput
-from fedunlearn.job import Forget, Job, Train
-from fedunlearn.methods import DEFAULT, PREFIX, find_method
-from fedunlearn.settings import Forgetting
+from fedunlearn.job import Forget, Job, Plan, Train
+from fedunlearn.methods import DEFAULT, PREFIX
 from fedunlearn.simulation import intake
 from fedunlearn.simulation.founding import open_or_found, settings_for
 from fedunlearn.store.federation import Federation
@@ -27,12 +26,11 @@ def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job
     given = gather(
         _path(text, "config"), pairs, dataset=text.get("dataset"), rounds=text.get("rounds")
     )
-    method_settings, given = split_off(given, PREFIX)
-    own, given = split_off(given, "audit.", "recovery-rounds")
-    method = find_method(text.get("method", DEFAULT))
-    method.settings(method_settings)
+    own, given = split_off(given, PREFIX, "audit.", "recovery-rounds")
     settings = settings_for(directory, given)
-    options = parse(Forgetting, own).model_copy(update={"guard": settings.guard})
+    plan = Plan.checked(
+        text.get("method", DEFAULT), own, settings.guard, audit=text["audit"].lower() == "true"
+    )
     ask = intake.Ask(
         client=text.get("client"),
         records=_path(text, "records"),
@@ -50,16 +48,8 @@ def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job
                 raise BadInput(
                     f"{ask.records} names records that the client does not have."
                 ) from None
-            step = Forget(
-                request=draft.request,
-                options=options,
-                method=method.name,
-                settings=method_settings,
-                audit=text["audit"].lower() == "true",
-            )
-            step.check_needs(federation.state)
+            steps.append(plan.serving(draft.request, federation.state))
             draft.leave_at(federation.site(draft.request.client))
-            steps.append(step)
         yield federation, Job(runtime=settings.runtime, steps=steps)
 
 

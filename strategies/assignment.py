@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from fedunlearn.configuration import Given, S, parse
 from fedunlearn.data.records import Records
@@ -48,6 +48,11 @@ class Assignment:
     reference: Records
     archive: Archive
     report: Reporter
+
+    @property
+    def order(self) -> dict[str, Any]:
+        """The fields of a `RequestOrder` to the requester."""
+        return self.roster.order_about(self.request, self.method.name)
 
     def settings_as(self, kind: type[S]) -> S:
         return parse(kind, self.settings, prefix=PREFIX)

@@ -39,17 +39,17 @@ class Attendance:
 
 
 class FedAvg(Strategy):
-    """Its arrays are one flat array, laid out like the weights that `run_round` is given."""
+    """Its arrays are one flat array, laid out like `like`."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, *, like: Weights) -> None:
         self.roster = roster
         self.settings = roster.state.settings
         self.attendance = Attendance(0)
-        self._like: Weights = {}
+        self._like = like
 
     def run_round(self, server_round: int, weights: Weights) -> Weights:
         """`Strategy.start` always counts from round 1, so it cannot resume; this can."""
-        link, self._like = self.roster.link, weights
+        link = self.roster.link
         arrays = messages.pack_weights(weights)
         orders = self.configure_train(server_round, arrays, ConfigRecord(), link.grid)
         mean, _ = self.aggregate_train(server_round, link.exchange(orders))
@@ -96,7 +96,7 @@ class FedAvg(Strategy):
                 f"Round {server_round} got {len(updates)} usable updates, and its quorum is "
                 f"{needed}. {client}: {why}."
             )
-        if self.settings.store_updates:
+        if self.roster.state.has_every_update:
             attendance.updates = updates
         if not updates:
             return None, None
@@ -114,9 +114,7 @@ class FedAvg(Strategy):
             reply = messages.unpack(message.content, TrainReply)
             if reply.records == 0:
                 return reply, None
-            update = messages.unpack_weights(
-                message.content.array_records["model"], like=self._like
-            )
+            update = messages.unpack_model(message.content, like=self._like)
         except (EOFError, KeyError, TypeError, ValueError):
             raise Failure("its update is misshapen") from None
         if not is_finite(update):
@@ -142,7 +140,7 @@ def more_rounds(
     assignment: Assignment, weights: Weights, count: int, task: str
 ) -> tuple[Weights, list[str]]:
     """Run the rounds that would come next, off the record. Also say who was left out of them."""
-    strategy, notes = FedAvg(assignment.roster), []
+    strategy, notes = FedAvg(assignment.roster, like=weights), []
     assignment.report(Progress(task=task, done=0, total=count))
     for done in range(count):
         weights = strategy.run_round(assignment.roster.state.round + 1 + done, weights)

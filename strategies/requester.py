@@ -6,11 +6,7 @@ from strategies.assignment import Assignment, Candidate
 
 
 def answer(assignment: Assignment) -> Candidate:
-    order = UnlearnOrder(
-        **assignment.roster.order_about(assignment.request),
-        method=assignment.method.name,
-        settings=assignment.settings,
-    )
+    order = UnlearnOrder(**assignment.order, settings=assignment.settings)
     link = assignment.roster.link
     weights, reply = route_unlearning(link, order, assignment.weights, assignment.reference)
     return Candidate(weights, reply.unlearning_seconds, reply)

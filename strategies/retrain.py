@@ -18,7 +18,7 @@ def answer(assignment: Assignment) -> Candidate:
 def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
     """Retrain with the federation's seed plus `reseed`, going on from any stored attempt."""
     roster = replace(assignment.roster, reseed=reseed)
-    strategy, total = FedAvg(roster), roster.state.round
+    strategy, total = FedAvg(roster, like=assignment.weights), roster.state.round
     task = "Retraining with another seed" if reseed else "Retraining"
     done = assignment.archive.retraining(reseed)
     if done is None:

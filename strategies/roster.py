@@ -1,5 +1,6 @@
 """What a strategy knows of the federation, and the orders that follow from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,21 +49,24 @@ class Roster:
             "retired": self.retired,
         }
 
-    def order_about(self, request: Request) -> dict[str, Any]:
+    def order_about(self, request: Request, method: str) -> dict[str, Any]:
         """Return the fields of a `RequestOrder`."""
-        others = (client for client in self.active if client != request.client)
-        elsewhere = {label for c in others for label in self.state.trained_classes.get(c, [])}
-        applied = filter(self.state.is_applied, self.state.requests_of(request.client))
+        state = self.state
+        own = (other for other in state.requests_of(request.client) if other != request.id)
+        applied = (state.receipts[other] for other in own if state.is_applied(other))
         return self.order_for(request.client) | {
             "request": request.id,
-            "done": [other for other in applied if other != request.id],
-            # Before any round nobody has said what it holds, and nothing has been learned.
-            "classes_elsewhere": sorted(
-                elsewhere if self.state.round else range(len(self.state.classes))
-            ),
+            "method": method,
+            "done": [receipt.request for receipt in applied if receipt.verdict != "inconclusive"],
+            "classes_elsewhere": sorted(self.classes_of(set(self.active) - {request.client})),
             "past": Past(
                 clients=len({request.client, *self.active}),
-                rounds=self.state.round,
-                training=self.state.settings.training,
+                rounds=state.round,
+                training=state.settings.training,
             ),
         }
+
+    def classes_of(self, clients: Iterable[str]) -> set[int]:
+        """Return what these clients train on. One that has not trained yet may hold any class."""
+        every = range(len(self.state.classes))
+        return {label for c in clients for label in self.state.trained_classes.get(c, every)}

@@ -105,6 +105,7 @@ def test_ordinary_records_are_judged_in_both_directions(aucs, accuracy, verdict)
         ).model_dump(),
     )
     assert verdicts.judge_ordinary(figures).verdict == verdict
+    assert verdicts.judge_ordinary(figures, steered=True).verdict != "forgotten"
 
 
 def test_not_forgotten_outranks_everything_and_doubt_blocks_forgotten():
@@ -158,3 +159,10 @@ def test_rmia_matches_a_case_worked_out_by_hand():
         return Observed(records(np.zeros(1, int)), logits, logits)
 
     assert np.exp(attacks.rmia_scores(giving(0.9), giving(0.5))) == pytest.approx([0.9 / 0.675])
+
+
+def test_a_few_records_that_keep_a_third_of_their_label_do_not_pass():
+    rows = np.arange(15)
+    kept = {"original": 15, "candidate": 5, "retrained": 0}
+    figures = {name: Estimate.mean_of(1.0 * (rows < count), rows) for name, count in kept.items()}
+    assert conclude("it", [read_test("rate", figures)]).doubt

@@ -130,7 +130,8 @@ def test_the_server_stores_no_id_and_no_figure_about_a_few_records(cli, tiny):
             assert b"scan-" not in path.read_bytes()
 
 
-def test_a_patient_held_elsewhere_makes_the_receipt_partial(cli, tiny):
+def test_a_patient_held_elsewhere_makes_the_receipt_partial(cli, tiny, tmp_path):
+    cli.forget(tiny, "north", "--records", id_file(tmp_path, ["scan-0", "scan-1"]))
     first = cli.forget(tiny, "north", "--patient", "shared")
     assert (first["partial"], first["held_elsewhere"]) == (True, ["south"])
     assert not cli.forget(tiny, "south", "--patient", "shared")["partial"]
@@ -151,8 +152,11 @@ def test_an_open_request_comes_first_and_blocks_export(cli, tiny, tmp_path):
 
 def test_a_withdrawal_closes_the_clients_open_requests(cli, marked, tmp_path):
     leave_open(cli, marked, "client-0", "--records", marked / "clients/client-0/marked.txt")
-    cli.forget(marked, "client-0", "--all")
-    assert [request["status"] for request in cli.status(marked)["requests"]] == ["applied"] * 2
+    leave_open(cli, marked, "client-0", "--class", "5")
+    cli.forget(marked, "client-0", "--all", *sets("guard.budget=5"))
+    status = cli.status(marked)
+    assert [request["status"] for request in status["requests"]] == ["applied"] * 3
+    assert status["test"]["recall"]["5"] == 0
 
 
 def test_a_candidate_that_is_not_finite_is_refused(cli, tiny):
@@ -214,3 +218,20 @@ def test_a_kill_at_each_step_of_a_request_loses_nothing(cli, tiny, tmp_path, tra
         assert federation.receipt_path(receipt["request"]).exists()
         shutil.rmtree(directory)
     assert step >= 7
+
+
+def test_a_candidate_that_the_requester_could_not_measure_is_not_applied(cli, tiny):
+    before = model_of(tiny)
+    cli.grid.tamper = lambda _, reply: (
+        None if cli.grid.sent[-1][1].startswith("evaluate") else reply
+    )
+    for how in (["--recovery-rounds=1"], ["--audit", *sets("audit.relearning-rounds=1")]):
+        assert "did not answer" in cli("forget", tiny, "--client=north", *PATIENT, *how, code=1).err
+    assert model_of(tiny) == before
+
+
+def test_a_class_does_not_go_while_an_unheard_client_may_hold_it(cli, tiny_file, tmp_path):
+    one_client = sets("training.fraction=0.3", "guard.budget=100")
+    cli("train", tmp_path / "f", "--dataset", tiny_file, "--rounds", 1, *one_client)
+    (only,) = cli.grid.contacted
+    assert cli.forget(tmp_path / "f", only, "--all", code=None)["classes_gone"] == []

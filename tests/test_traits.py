@@ -52,3 +52,11 @@ def test_a_sites_look_is_not_taken_for_a_marker(federation, traits_of):
     found = traits_of(replace(records, images=np.maximum(records.images, 30)))
     assert found.distinct.mean() > 0.5
     assert not found.learned.any()
+
+
+def test_a_look_of_one_class_is_not_taken_for_a_marker(federation, traits_of):
+    records = federation.site("client-1").records
+    records = records[records.labels == 6]
+    found = traits_of(replace(records, images=np.maximum(records.images, 30)))
+    assert found.distinct.mean() > 0.5
+    assert not found.learned.any()

@@ -7,12 +7,11 @@ from typer import Exit, Option
 
 from fedunlearn.cli import options
 from fedunlearn.cli.display import err, progress_bars, show_receipt
-from fedunlearn.configuration import dotted, gather, parse, split_off
+from fedunlearn.configuration import gather
 from fedunlearn.errors import Failure
-from fedunlearn.job import Forget, Job
-from fedunlearn.methods import DEFAULT, METHODS, PREFIX, find_method
+from fedunlearn.job import Forget, Job, Plan
+from fedunlearn.methods import DEFAULT, METHODS
 from fedunlearn.receipt import Receipt
-from fedunlearn.settings import Forgetting, Runtime
 from fedunlearn.simulation import intake
 from fedunlearn.simulation.launch import run_job
 from fedunlearn.simulation.resources import check_fit
@@ -47,29 +46,15 @@ def forget(
 ) -> None:
     """Remove records, a patient, a class or a whole client from the model."""
     federation = Federation(directory)
-    method_settings, given = split_off(
-        gather(config, pairs or [], recovery_rounds=recovery_rounds), PREFIX
+    given = gather(config, pairs or [], recovery_rounds=recovery_rounds)
+    plan = Plan.checked(
+        method, given, federation.state.settings.guard, audit=audit, dry_run=dry_run
     )
-    chosen = find_method(method)
-    if method_settings:
-        chosen.settings(method_settings)
-    stored = dotted(federation.state.settings.guard.model_dump(), "guard.")
-    settings = parse(Forgetting, stored | given)
-    check_fit(settings.runtime)
-
+    check_fit(plan.options.runtime)
     with federation.lock():
         ask = intake.Ask(client, records, patient, label, everything, request)
         draft = intake.check(federation, ask)
-        step = Forget(
-            request=draft.request,
-            options=settings,
-            method=chosen.name,
-            settings=method_settings,
-            audit=audit,
-            dry_run=dry_run,
-        )
-        step.check_needs(federation.state)
-        receipt = _serve(federation, draft, step, settings.runtime)
+        receipt = _serve(federation, draft, plan.serving(draft.request, federation.state))
 
     if as_json:
         print(receipt.to_json(), end="")
@@ -79,7 +64,7 @@ def forget(
         raise Exit(STILL_OPEN)
 
 
-def _serve(federation: Federation, draft: intake.Draft, step: Forget, runtime: Runtime) -> Receipt:
+def _serve(federation: Federation, draft: intake.Draft, step: Forget) -> Receipt:
     request = draft.request.id
     with intake.filed(federation, draft, dry_run=step.dry_run):
         if step.is_settled(federation.state):
@@ -90,7 +75,9 @@ def _serve(federation: Federation, draft: intake.Draft, step: Forget, runtime: R
             return federation.state.receipts[request]
         try:
             with progress_bars() as report:
-                return run_job(federation, Job(runtime=runtime, steps=[step]), report)[0]
+                return run_job(federation, Job(runtime=step.options.runtime, steps=[step]), report)[
+                    0
+                ]
         except Failure as error:
             if step.dry_run:
                 raise

@@ -31,12 +31,9 @@ def train(
         state = federation.state
         if settings.rounds < state.round and "rounds" in given:
             raise BadInput(f"{directory} has had {state.round} rounds; --rounds is the total.")
-        if settings.rounds > state.round and not state.active:
-            raise BadInput("Every client has withdrawn, so there is nobody to train.")
+        federation.plan(settings.rounds)
         for request in state.open_requests:
             err.print(f"Request {request.id} is still open; its data stays out of training.")
-        federation.plan(settings.rounds)
-        federation.settle()
         if settings.rounds > state.round or not state.score:
             job = Job(runtime=settings.runtime, steps=[Train(rounds=settings.rounds)])
             with progress_bars() as report:

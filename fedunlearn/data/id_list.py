@@ -36,12 +36,12 @@ def _id_column(text: str, path: Path) -> list[str] | None:
     columns = [index for index, name in enumerate(header) if name.lower() == "id"]
     if len(columns) > 1:
         raise BadInput(f'{path} has more than one "id" column.')
-    for cells in rows:
+    for number, cells in enumerate(rows, start=1):
         # Skipping such a row would leave out a record that somebody asked to have forgotten.
         if len(cells) <= columns[0] or not cells[columns[0]]:
-            raise BadInput(f'{path} has no id in the row "{",".join(cells)}".')
+            raise BadInput(f"{path} has no id in the row for record {number}.")
         if any(cells[len(header) :]):
-            raise BadInput(f'{path} has more cells than columns in the row "{",".join(cells)}".')
+            raise BadInput(f"{path} has more cells than columns in the row for record {number}.")
     return [cells[columns[0]] for cells in rows]
 
 

@@ -47,9 +47,9 @@ def _dataset(arrays: Arrays, classes: list[str] | None) -> Dataset:
     ids = _names(arrays, "train_ids", len(train))
     if ids is None:
         ids = np.arange(len(train)).astype(str)
-    distinct, repeats = np.unique(ids, return_counts=True)
+    _, first, repeats = np.unique(ids, return_index=True, return_counts=True)
     if repeats.max() > 1:
-        raise ValueError(f'train_ids has "{distinct[repeats.argmax()]}" more than once')
+        raise ValueError(f"train_ids has the id of row {first[repeats.argmax()]} more than once")
     patients = _names(arrays, "train_patients", len(train))
     if patients is not None:
         train = replace(train, patients=np.unique(patients, return_inverse=True)[1])

@@ -31,7 +31,10 @@ UNJUDGED = Finding(
 )
 
 
-def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> Findings:
+def assess(
+    survey: Survey, candidate: Classifier, rng: np.random.Generator, *, steered: bool = False
+) -> Findings:
+    """`steered` says that the method aimed at the membership test, so passing it shows nothing."""
     models = candidate, refreshed(candidate, survey.remaining, rng)
     # Each list holds what the original, the candidate and the refreshed candidate make of a set.
     forget = [survey.forget, *(observe(model, survey.forget.records) for model in models)]
@@ -55,14 +58,15 @@ def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> F
             [seen[survey.comparable] for seen in forget],
             [seen[survey.lent :] for seen in reference],
         )
-        conclusions.append(verdicts.judge_ordinary(ordinary))
+        conclusions.append(verdicts.judge_ordinary(ordinary, steered=steered))
     if unjudged := int(np.sum(~survey.erase & ~survey.comparable)):
         conclusions.append(UNJUDGED.model_copy(update={"doubt": unjudged >= FEW}))
 
+    whole = [seen[survey.reportable] for seen in forget]
     return Findings(
         conclusions=conclusions,
-        accuracy=_accuracy(forget) if len(survey.forget) >= FEW else None,
-        losses=_losses(forget, reference, survey) if len(survey.forget) >= FEW else None,
+        accuracy=_accuracy(whole) if survey.reportable.any() else None,
+        losses=_losses(whole, reference, survey) if survey.reportable.any() else None,
         of_class=of_class if survey.of_class.sum() >= FEW else None,
         of_trait=of_trait if survey.of_trait.sum() >= FEW else None,
         ordinary=ordinary if survey.comparable.sum() >= FEW else None,

@@ -7,7 +7,7 @@ from fedunlearn.evidence.findings import Finding, Outcome, Test
 
 NEAR, FAR = 0.1, 0.5
 """Shares of the way from the retrained model's figure to the original's."""
-SMALLEST_GAP = 0.02
+SMALLEST_GAP, SMALL_REST = 0.02, 0.03
 OVERSHOOT = 0.05
 
 
@@ -16,15 +16,17 @@ def read_test(name: str, figures: Mapping[str, Estimate], *, two_sided: bool = F
     retrained = figures["retrained"]
     gap, left = figures["original"] - retrained, figures["candidate"] - retrained
     noise = 2 * abs(figures.get("second_seed", retrained).value - retrained.value)
+    blind = gap.value <= max(gap.reach, SMALLEST_GAP, noise)
+    allowed = max(NEAR * gap.value, min(FAR * gap.value, SMALL_REST), noise)
     outcome: Outcome
     if two_sided and -left.value > max(left.reach, OVERSHOOT, noise):
         outcome = "overshot"
-    elif gap.value <= max(gap.reach, SMALLEST_GAP, noise):
+    elif blind:
         outcome = "blind"
-    elif left.value > max(left.reach, NEAR * gap.value, noise):
-        outcome = "failed"
+    elif left.value <= allowed:
+        outcome = "passed"
     else:
-        outcome = "passed" if left.value <= FAR * gap.value else "unclear"
+        outcome = "failed" if left.value > left.reach else "unclear"
     values = {model: figure.value for model, figure in figures.items()}
     return Test(name=name, outcome=outcome, figures=values)
 

@@ -56,7 +56,8 @@ class Observed:
 
     @property
     def losses(self) -> Floats:
-        return np.logaddexp(0, -self.margins.astype(float))
+        losses: Floats = np.logaddexp(0, -self.margins.astype(float))
+        return losses
 
 
 def head_of(model: Classifier) -> nn.Linear:

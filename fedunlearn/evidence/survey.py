@@ -9,6 +9,7 @@ from fedunlearn.data.records import Floats, Mask, Records
 from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.evidence.traits import find_traits
 from fedunlearn.models.classifier import Classifier
+from fedunlearn.request import FEW
 from fedunlearn.settings import Past
 
 MOST_RETAINED = 1024
@@ -44,6 +45,17 @@ class Survey:
         return self.forget.records[self.of_class].classes
 
     @property
+    def reportable(self) -> Mask:
+        """The records that figures about the whole request may cover.
+
+        The large parts are reported on their own, so subtraction would give away a small rest.
+        """
+        rest = np.ones(len(self.forget), bool)
+        for part in (self.of_class, self.of_trait, self.comparable):
+            rest &= ~part | (part.sum() < FEW)
+        return ~rest | bool(rest.sum() >= FEW)
+
+    @property
     def remaining(self) -> Records:
         """Images such as the federation goes on training with."""
         records = self.retain.records + self.reference.records
@@ -51,7 +63,7 @@ class Survey:
 
     @property
     def anchors(self) -> Observed:
-        """What a method may hold the model steady on."""
+        """What a method may hold the model steady on while it works on ordinary records."""
         lent = self.reference[: self.lent]
         return self.retain + lent[~lent.records.having(self.leaving)]
 

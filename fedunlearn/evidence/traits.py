@@ -21,6 +21,7 @@ FOLDS = 4
 RIDGE = 0.1
 MOST_FITTED = 384
 MOST_GRAFTED = 128
+NEIGHBOURS = 5
 PIXEL_SIDE = 28
 # Strict, because every label of every request is tested, and a false find harms its records.
 LEVEL = 1e-4
@@ -52,7 +53,8 @@ def find_traits(
         # cause of the label, so there the trait must prove itself on other images.
         may_be_a_look = len(labels) > 1 or len(np.unique(group.records.patients)) < FOLDS
         if _is_given(group, others) and (
-            not may_be_a_look or _transfers(model, group, others, rng)
+            _transfers(model, group, others, rng)
+            or not (may_be_a_look or _is_borne_out(group, others))
         ):
             learned |= rows
     return Traits(distinct, learned)
@@ -113,6 +115,21 @@ def _is_given(group: Observed, others: Observed) -> bool:
     """Whether the model gives the group its label more often than it gives that label at all."""
     usual = (np.sum(others.predictions == group.labels[0]) + 1) / (len(others) + 2)
     return bool(binom.sf(group.correct.sum() - 1, len(group), usual) < LEVEL)
+
+
+def _is_borne_out(group: Observed, others: Observed) -> bool:
+    """Whether the group's nearest images have its label, as they would for a true subtype."""
+    is_peer = others.labels == group.labels[0]
+    pixels = torch.from_numpy(_pixels(others.records.images))
+
+    def support(images: Images, skipped: int) -> float:
+        distances = torch.cdist(torch.from_numpy(_pixels(images[:MOST_GRAFTED])), pixels)
+        return float(
+            is_peer[distances.argsort(dim=1)[:, skipped : skipped + NEIGHBOURS].numpy()].mean()
+        )
+
+    # A peer's nearest image is itself.
+    return support(group.records.images, 0) >= support(others.records.images[is_peer], 1) / 2
 
 
 def _transfers(

@@ -38,7 +38,7 @@ def judge_erasure(figures: Erasure, subject: str, ceiling: float) -> Finding:
     )
 
 
-def judge_ordinary(figures: Ordinary) -> Finding:
+def judge_ordinary(figures: Ordinary, *, steered: bool = False) -> Finding:
     auc = figures.membership_auc
     if auc and _remains(auc.before, auc.after):
         return Finding(
@@ -60,6 +60,12 @@ def judge_ordinary(figures: Ordinary) -> Finding:
         return Finding(
             verdict="inconclusive",
             reason="The ordinary records are from too few patients for a membership test.",
+        )
+    if _is_visible(auc.before) and steered:
+        return Finding(
+            verdict="inconclusive",
+            reason="The ordinary records no longer stand out by their loss, but the method aims "
+            "at that very test; only an audit can confirm it.",
         )
     if _is_visible(auc.before):
         return Finding(

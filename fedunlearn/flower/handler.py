@@ -10,9 +10,10 @@ from flwr.app import Message
 
 from fedunlearn.data.records import Records
 from fedunlearn.evidence.assessment import assess
+from fedunlearn.evidence.findings import Findings
 from fedunlearn.evidence.survey import Survey, take_survey
 from fedunlearn.flower import messages
-from fedunlearn.flower.messages import AuditOrder, RequestOrder, RequestReply, UnlearnOrder
+from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
 from fedunlearn.methods import find_method
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
@@ -47,15 +48,15 @@ def handle_audit(
 ) -> Message:
     from fedunlearn.evidence.audit import audit  # spares every other message scikit-learn
 
-    order = messages.unpack(message.content, AuditOrder)
+    order = messages.unpack(message.content, RequestOrder)
     survey, models = _survey(message, order, model, forget, retain), _models(message, model)
-    cheap = assess(survey, models["candidate"], _stream(order, "assessment"))
+    cheap = _assess(order, survey, models["candidate"])
     findings = audit(
         survey,
         {"original": model} | models,
         cheap,
         _stream(order, "audit"),
-        trained_anew=order.trained_anew,
+        trained_anew=find_method(order.method).exact,
     )
     return Message(messages.pack(findings), reply_to=message)
 
@@ -85,12 +86,17 @@ def _report(
 ) -> RequestReply:
     started = time.perf_counter()
     return RequestReply(
-        findings=assess(survey, candidate, _stream(order, "assessment")),
+        findings=_assess(order, survey, candidate),
         leaving=survey.leaving,
         retained_classes=retain.classes,
         unlearning_seconds=seconds,
         evidence_seconds=time.perf_counter() - started,
     )
+
+
+def _assess(order: RequestOrder, survey: Survey, candidate: Classifier) -> Findings:
+    steered = find_method(order.method).steered
+    return assess(survey, candidate, _stream(order, "assessment"), steered=steered)
 
 
 def _stream(order: RequestOrder, purpose: str) -> np.random.Generator:

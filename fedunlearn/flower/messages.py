@@ -44,8 +44,9 @@ class TrainReply(Document):
 
 class RequestOrder(Order):
     request: str
+    method: str
     done: list[str]
-    """This client's other applied requests. Their records are not unlearned twice."""
+    """This client's requests whose records were shown to be forgotten; they are left alone."""
     classes_elsewhere: list[int]
     """The classes that other clients train on."""
     past: Past
@@ -54,7 +55,6 @@ class RequestOrder(Order):
 class UnlearnOrder(RequestOrder):
     message_type = "train.unlearn"
 
-    method: str
     settings: dict[str, Any]
 
 
@@ -66,9 +66,6 @@ class MeasureOrder(RequestOrder):
 
 class AuditOrder(RequestOrder):
     message_type = "evaluate.audit"
-
-    trained_anew: bool
-    """Such a candidate has features of its own, so the original head says nothing about it."""
 
 
 class RequestReply(Document):
@@ -113,6 +110,10 @@ def pack_weights(weights: Weights) -> ArrayRecord:
 
 def unpack_weights(arrays: ArrayRecord, *, like: Weights) -> Weights:
     return unflatten(arrays["flat"].numpy(), like=like)
+
+
+def unpack_model(content: RecordDict, *, like: Weights) -> Weights:
+    return unpack_weights(content.array_records["model"], like=like)
 
 
 def pack_models(models: Mapping[str, Weights]) -> dict[str, ArrayRecord]:

@@ -26,7 +26,7 @@ def route_unlearning(
     """Return the client's candidate, and what the client measured on it."""
     reply, content = _ask(link, order, {"original": weights}, reference, RequestReply)
     try:
-        return messages.unpack_weights(content.array_records["model"], like=weights), reply
+        return messages.unpack_model(content, like=weights), reply
     except (KeyError, TypeError, ValueError) as error:
         raise Failure(f"{order.client} sent a misshapen model: {error}.") from None
 

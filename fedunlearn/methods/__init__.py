@@ -29,6 +29,10 @@ class Method:
     needs: Needs
     summary: str
     exact: bool = False
+    steered: bool = False
+    """It aims at the membership test, so passing that test is no evidence for it."""
+    unattended: bool = False
+    """It may be applied although the requester is gone, or will not measure the result."""
 
     @property
     def module(self) -> ModuleType:
@@ -43,12 +47,24 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method("maverick", Needs.REQUESTER, "Maverick, calibrated so that it needs no tuning"),
+        Method(
+            "maverick",
+            Needs.REQUESTER,
+            "Maverick, calibrated so that it needs no tuning",
+            steered=True,
+        ),
         Method("maverick-paper", Needs.REQUESTER, "Maverick's Eq. 5 as printed"),
-        Method("retrain", Needs.OTHERS, "Train again without the data", exact=True),
+        Method(
+            "retrain", Needs.OTHERS, "Train again without the data", exact=True, unattended=True
+        ),
         Method("fed-finetune", Needs.OTHERS, "Five more rounds without the data"),
         Method("fedcdp", Needs.EVERYONE, "Prune the data's channels, then fine-tune"),
-        Method("fedrecovery", Needs.HISTORY, "Subtract the client's share of the updates"),
+        Method(
+            "fedrecovery",
+            Needs.HISTORY,
+            "Subtract the client's share of the updates",
+            unattended=True,
+        ),
         Method("fedquit", Needs.REQUESTER, "Distil from a teacher that denies the label"),
         Method("pga", Needs.REQUESTER, "Projected gradient ascent"),
     )

@@ -27,8 +27,8 @@ from fedunlearn.models.editor import Editor, editing
 SIGMAS = (0.5, 0.25, 0.1, 0.05)
 MOST_PROTECTED = 512
 MOST_CHECKED = 256
-AIM, ENOUGH = -4.0, 0.0
-"""The label's log-odds that a step aims for, and those below which a record counts as erased."""
+AIM = -4.0
+"""The label's log-odds that a step aims for."""
 CLOSED = -30.0
 
 
@@ -47,11 +47,12 @@ class Settings(Section):
 def unlearn(
     model: Classifier, survey: Survey, settings: Settings, rng: np.random.Generator
 ) -> None:
-    ordinary = survey.forget[~survey.erase]
-    anchors = survey.anchors + ordinary
+    ordinary = survey.forget.records[~survey.erase]
+    anchors = survey.retain + survey.reference[~survey.reference.records.having(survey.leaving)]
     if len(anchors) < 2:
         raise ValueError("too few images remain to anchor the model on; use retrain")
-    with editing(model, anchors.records.sample(MOST_PROTECTED, rng).images) as editor:
+    protected = (survey.anchors.records + ordinary) or anchors.records
+    with editing(model, protected.sample(MOST_PROTECTED, rng).images) as editor:
         if survey.erase.any():
             _erase(model, editor, survey, anchors, settings, rng)
         if len(ordinary) and settings.step:
@@ -74,6 +75,8 @@ def _erase(
     worked = records[min(len(records) // 4, MOST_CHECKED // 2) :]
     original, twin = model.copy(), always_refreshed(model, anchors.records, rng)
     sigma = _calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
+    # A trait needs a margin against later rounds. A class has one: its output is closed.
+    enough = -1.0 if survey.of_trait.any() else 0.0
 
     for _ in range(settings.most_steps):
         batch = worked.sample(settings.batch_size, rng)
@@ -82,7 +85,7 @@ def _erase(
         banned = _banned(model, batch, survey.gone)
         logits, anchored = model(torch.cat([x, others])).split([len(x), len(others)])
         odds = torch.cat([_odds(z, batch, banned) for z in (logits, twin(x, others))])
-        if odds.max() < ENOUGH and _is_erased(model, records[:MOST_CHECKED]):
+        if odds.max() < enough and _is_erased(model, records[:MOST_CHECKED], enough):
             return
 
         target = _noisy_target(original, x, banned, sigma, settings.draws, rng)
@@ -139,8 +142,8 @@ def _divergence(logits: Tensor, target: Tensor) -> Tensor:
     return functional.kl_div(logits.log_softmax(dim=1), target, reduction="batchmean")
 
 
-def _is_erased(model: Classifier, records: Records) -> bool:
-    return bool(np.mean(observe(model, records).margins > ENOUGH) < 0.005)
+def _is_erased(model: Classifier, records: Records, enough: float) -> bool:
+    return bool(np.mean(observe(model, records).margins > enough) < 0.005)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from fedunlearn.errors import Failure
 from fedunlearn.settings import Runtime
 
 
@@ -19,6 +20,8 @@ class Hardware:
     def choose(cls, runtime: Runtime) -> Self:
         """Take a GPU if there is one, and bfloat16 where it is native; emulated, it is slower."""
         cuda = runtime.device != "cpu" and torch.cuda.is_available()
+        if runtime.device == "cuda" and not cuda:
+            raise Failure("runtime.device is cuda, but no CUDA device is available.")
         if cuda:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:

@@ -17,7 +17,9 @@ from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.federation import Federation
 
 COLUMNS = ["request", "filed", "kind", "client", "label", "status", "method", "verdict"]
-MEDMNIST_FILE = re.compile(r"[a-z]+mnist(_\d+)?\.npz")
+MEDMNIST_FILE = re.compile(
+    r"(blood|breast|derma|oct|organ[acs]|path|pneumonia|retina|tissue)mnist(_\d+)?\.npz"
+)
 
 
 def write_report(federation: Federation, *, images: bool = False) -> Path:

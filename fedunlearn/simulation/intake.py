@@ -134,7 +134,12 @@ def _still_holds(federation: Federation, client: str, patient: str) -> bool:
 
 def _of_rows(federation: Federation, site: Site, rows: Integers, **fields: Any) -> Draft:
     state = federation.state
-    earlier = site.request_naming(rows, state.requests_of(site.name, ["records", "patient"]))
+    # An earlier request that did not know of the patient's other sites would hide them.
+    elsewhere = set(fields.get("held_elsewhere", []))
+    own = state.requests_of(site.name, ["records", "patient"])
+    earlier = site.request_naming(
+        rows, (r for r in own if elsewhere <= {*state.requests[r].held_elsewhere})
+    )
     return Draft(state.requests[earlier]) if earlier else _new(federation, site, rows, **fields)
 
 

@@ -14,8 +14,9 @@ from fedunlearn.errors import Failure
 from fedunlearn.job import JOB_FILE, NEWS_FILE, Job
 from fedunlearn.progress import NEWS, Ended, Issued, News, Reporter, Started
 from fedunlearn.receipt import Receipt
-from fedunlearn.simulation.isolation import START_SECONDS, isolated, workspace
+from fedunlearn.simulation.isolation import isolated, workspace
 from fedunlearn.simulation.resources import federation_config, this_machine
+from fedunlearn.simulation.supervisor import START_SECONDS
 from fedunlearn.store.federation import Federation
 
 APP_PACKAGES = ("clients", "server", "strategies")

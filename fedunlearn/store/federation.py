@@ -70,8 +70,12 @@ class Federation:
         self.head = entry
 
     def plan(self, rounds: int) -> None:
+        """Get ready to train up to this total."""
+        if rounds > self.state.round and not self.state.active:
+            raise BadInput("Every client has withdrawn, so there is nobody to train.")
         if rounds != self.state.planned_rounds and rounds >= self.state.round:
             self.record(Planned(rounds=rounds))
+        self.settle()
 
     def file_request(self, request: Request) -> None:
         if self.state.requests.get(request.id) != request:

@@ -1,0 +1,90 @@
+"""The figures that an audit gives for each model on the requester's records."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedunlearn.data.records import Floats, Mask
+from fedunlearn.evidence import attacks
+from fedunlearn.evidence.estimate import Estimate
+from fedunlearn.evidence.membership import auc_estimate, can_be_judged
+from fedunlearn.evidence.observation import Observed, observe
+from fedunlearn.evidence.survey import Survey
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.request import FEW
+
+
+@dataclass(frozen=True)
+class View:
+    """What one model makes of the requester's sets."""
+
+    forget: Observed
+    retain: Observed
+    reference: Observed
+
+    @classmethod
+    def of(cls, model: Classifier, survey: Survey) -> Self:
+        sets = survey.forget, survey.retain, survey.reference
+        return cls(*(observe(model, seen.records) for seen in sets))
+
+
+def loss_aucs(survey: Survey, views: Mapping[str, View]) -> dict[str, Estimate]:
+    return _aucs(survey, survey.comparable, views, "original", lambda seen, _: seen.margins)
+
+
+def rmia_aucs(survey: Survey, views: Mapping[str, View]) -> dict[str, Estimate]:
+    return _aucs(survey, survey.comparable, views, "retrained", attacks.rmia_scores)
+
+
+def _aucs(
+    survey: Survey,
+    rows: Mask,
+    views: Mapping[str, View],
+    known: str,
+    score: Callable[[Observed, Observed], Floats],
+) -> dict[str, Estimate]:
+    """Attack each model, with a `score` that may also use the model named `known`."""
+
+    def auc(view: View) -> Estimate:
+        own, unseen = view.forget[rows], view.reference[survey.lent :]
+        own_scores = score(own, views[known].forget[rows])
+        unseen_scores = score(unseen, views[known].reference[survey.lent :])
+        return auc_estimate(own.records, own_scores, unseen.records, unseen_scores)
+
+    return {name: auc(view) for name, view in views.items()}
+
+
+def metrics_of(
+    survey: Survey, views: Mapping[str, View], rng: np.random.Generator
+) -> dict[str, dict[str, float]]:
+    """Give each metric that there are enough records for."""
+    rows, unseen = survey.reportable, ~survey.reference.records.having(survey.gone)
+    if not rows.any():
+        return {}
+    measures: dict[str, Callable[[View], float]] = {}
+    measures["forget_accuracy"] = lambda v: v.forget[rows].correct.mean()
+    if unseen.sum() >= FEW:
+        measures["forgetting_score"] = lambda v: attacks.forgetting_score(
+            v.forget[rows], v.reference[unseen], rng
+        )
+    if len(survey.retain) >= FEW and unseen.any():
+        measures["retain_accuracy"] = lambda v: v.retain.correct.mean()
+        measures["fidelity"] = lambda v: np.mean(v.retain.predictions == survey.retain.predictions)
+        measures["mia_success_rate"] = lambda v: attacks.mia_success_rate(
+            v.forget[rows], v.retain, v.reference[unseen]
+        )
+
+    aucs = {}
+    if can_be_judged(survey.forget.records[survey.comparable]):
+        aucs = {"membership_auc": loss_aucs(survey, views), "rmia_auc": rmia_aucs(survey, views)}
+    matched = rows & survey.forget.records.having(survey.unseen.records.classes)
+    if matched.sum() >= FEW:
+        aucs["difference_attack_auc"] = _aucs(
+            survey, matched, views, "original", lambda seen, before: before.margins - seen.margins
+        )
+    metrics = {
+        key: {n: float(measure(v)) for n, v in views.items()} for key, measure in measures.items()
+    }
+    return metrics | {key: {n: auc.value for n, auc in row.items()} for key, row in aucs.items()}
