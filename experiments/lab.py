@@ -17,10 +17,8 @@ from typing import Any, Self
 
 import joblib
 import numpy as np
-import torch
 from filelock import FileLock
 from safetensors import safe_open
-from torchvision.models import resnet18
 
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Images, Integers, Records
@@ -48,6 +46,10 @@ def forget(directory: Path, *arguments: object) -> Row:
 
 def exported(directory: Path) -> Predictor:
     """Load the current model as a user would, with none of this project's model code."""
+    # Not at the top: loaded here, torch would take a share of the memory that speed.py measures.
+    import torch
+    from torchvision.models import resnet18
+
     file = directory / "export.safetensors"
     export_model(Federation(directory), file, force=True)
     with safe_open(file, "pt") as archive:
@@ -124,6 +126,8 @@ class Lab:
             wanted = (name for name in cases if name not in rows and re.search(self.only, name))
             running = {pool.submit(cases[name]): name for name in wanted}
             for finished in as_completed(running):
+                if finished.exception():
+                    pool.shutdown(cancel_futures=True)
                 rows[running[finished]] = finished.result() | {"hardware": hardware()}
                 RESULTS.mkdir(exist_ok=True)
                 file.write_text(

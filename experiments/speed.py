@@ -84,8 +84,8 @@ def main() -> None:
     lab = Lab.from_arguments("speed", __doc__)
     cases = {
         "A round: fedunlearn": partial(ours, lab),
-        "A round: stock Flower, 1 core a client": partial(stock, lab, 1, 20),
         "A round: stock Flower, all cores a client": partial(stock, lab, joblib.cpu_count(), 3),
+        "A round: stock Flower, 1 core a client": partial(stock, lab, 1, 20),
         "Retraining without the marked records": partial(retraining, lab),
         "Unlearning the marked records": partial(unlearning, lab, 0.4, 0),
         "Unlearning a whole client": partial(unlearning, lab, 0.6, 1),

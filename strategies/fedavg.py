@@ -115,7 +115,7 @@ class FedAvg(Strategy):
             if reply.records == 0:
                 return reply, None
             update = messages.unpack_model(message.content, like=self._like)
-        except (EOFError, KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError):
             raise Failure("its update is misshapen") from None
         if not is_finite(update):
             raise Failure("its update is not finite")

@@ -18,9 +18,8 @@ def test_the_seed_alone_decides_the_weights(cli, tiny, tiny_file, tmp_path):
 
 
 def poisoned(reply):
-    flat = reply.content["model"]["flat"].numpy()
-    flat[-4:] = np.float32([np.nan]).view(np.uint8)
-    reply.content["model"] = ArrayRecord({"flat": Array(flat)})
+    flat = reply.content["model"]["flat"]
+    flat.data = flat.data[:-4] + np.float32(np.nan).tobytes()
     return reply
 
 

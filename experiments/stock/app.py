@@ -18,7 +18,8 @@ from fedunlearn.models.resnet import build_resnet18
 from fedunlearn.settings import Architecture, Training
 
 CLASSES, TRAINING = 8, Training()
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 def loader(context: Context, part: str, *, shuffle: bool) -> DataLoader[tuple[Tensor, ...]]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import NonNegativeInt
 
@@ -104,12 +105,13 @@ def unpack(content: RecordDict, kind: type[D]) -> D:
 
 
 def pack_weights(weights: Weights) -> ArrayRecord:
-    """One flat array, because Flower pays for each array in a message."""
-    return ArrayRecord({"flat": Array(flatten(weights))})
+    """One flat array, because Flower pays for each. As plain bytes, it is read without a copy."""
+    flat = flatten(weights)
+    return ArrayRecord({"flat": Array("uint8", flat.shape, "bytes", flat.tobytes())})
 
 
 def unpack_weights(arrays: ArrayRecord, *, like: Weights) -> Weights:
-    return unflatten(arrays["flat"].numpy(), like=like)
+    return unflatten(np.frombuffer(arrays["flat"].data, np.uint8), like=like)
 
 
 def unpack_model(content: RecordDict, *, like: Weights) -> Weights:

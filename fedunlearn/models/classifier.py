@@ -41,7 +41,7 @@ class Classifier:
         return {name: tensor.cpu().numpy().copy() for name, tensor in state.items()}
 
     def load(self, weights: Weights) -> Self:
-        self.network.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
+        self.network.load_state_dict({name: torch.tensor(a) for name, a in weights.items()})
         return self
 
     def tensor(self, array: np.ndarray) -> Tensor:

@@ -26,8 +26,8 @@ SILENCE = {
 }
 # Lets model-sized buffers be reused, where glibc would map and fault in fresh pages for each one.
 ALLOCATOR = (
-    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456"
-    ":glibc.malloc.arena_max=2:glibc.malloc.hugetlb=1"
+    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=67108864"
+    ":glibc.malloc.arena_max=2"
 )
 SUPERVISOR = "fedunlearn.simulation.supervisor"
 STOP_SECONDS = 30
