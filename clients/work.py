@@ -10,6 +10,7 @@ from flwr.app import Context, Message
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
+from fedunlearn.flower.garbage import free_old_messages
 from fedunlearn.flower.handler import handle_audit, handle_measurement, handle_unlearning
 from fedunlearn.flower.messages import (
     ChannelMeans,
@@ -32,6 +33,7 @@ from fedunlearn.weights import Weights
 
 
 def train(message: Message, context: Context) -> Message:
+    free_old_messages()
     order = messages.unpack(message.content, TrainOrder)
     records = _site(order, context).retained(retired=order.retired, trial=order.trial)
     reply = TrainReply(records=len(records), classes=records.classes)

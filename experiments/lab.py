@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import platform
 import re
 import shutil
@@ -120,6 +121,8 @@ class Lab:
 
     def run(self, cases: Mapping[str, Callable[[], Row]], *, at_once: int = 2) -> dict[str, Row]:
         """Two cases run side by side, unless they are timed: starting Flower uses one core."""
+        if at_once > 1:
+            os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would block the other case
         file = RESULTS / f"{self.name}.json"
         rows: dict[str, Row] = json.loads(file.read_text()) if file.exists() else {}
         with ThreadPoolExecutor(at_once) as pool:

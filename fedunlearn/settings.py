@@ -21,7 +21,7 @@ class Training(Section):
     lr: float = Field(0.05, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(5e-4, ge=0)
-    batch_size: int = Field(64, ge=2)
+    batch_size: int | None = Field(None, ge=2)
     epochs: int = Field(1, ge=1)
     warmup: int = Field(2, ge=1)
     decay_after: int = Field(13, ge=0)
@@ -29,6 +29,10 @@ class Training(Section):
     decay_floor: float = Field(0.1, gt=0, le=1)
     fraction: float = Field(1.0, gt=0, le=1)
     quorum: float = Field(0.5, gt=0, le=1)
+
+    def batch_size_for(self, records: int) -> int:
+        """By default 64, but less at a small client: two steps a round would teach it nothing."""
+        return self.batch_size or min(64, max(16, records // 8))
 
     def lr_at(self, server_round: int) -> float:
         """The planned number of rounds plays no part, so continuing never rewrites the past."""

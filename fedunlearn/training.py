@@ -40,7 +40,9 @@ def train_locally(
     images, labels = model.tensor(records.images), model.tensor(records.labels)
     use_batch_statistics(model, True, len(records))
     for _ in range(settings.epochs):
-        for rows in map(model.tensor, batches(len(records), settings.batch_size, rng)):
+        for rows in map(
+            model.tensor, batches(len(records), settings.batch_size_for(len(records)), rng)
+        ):
             loss = functional.cross_entropy(model(model.inputs(images[rows])), labels[rows])
             descend(optimizer, loss)
 

@@ -11,7 +11,7 @@ from fedunlearn.methods import METHODS, fedcdp, fedquit, fedrecovery, pga
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.store.federation import Federation
-from tests.conftest import marked_ids, model_of, sets
+from tests.conftest import model_of, sets
 
 
 def test_help_lists_each_method_with_what_it_needs(cli):
@@ -111,9 +111,9 @@ def test_pga_stays_in_its_ball():
     assert parameters[0].tolist() == pytest.approx([1.6, 1.8])
 
 
-@pytest.mark.parametrize(("method", "setting"), [("fedquit", "epochs=4"), ("pga", "batch-size=16")])
+@pytest.mark.parametrize(("method", "setting"), [("fedquit", "epochs=8"), ("pga", "batch-size=16")])
 def test_a_rival_takes_the_label_away_at_the_requester_alone(method, setting, cli, marked):
-    what = ["--records", marked_ids(marked), "--method", method, *sets(f"method.{setting}")]
-    rate = cli.forget(marked, "client-0", *what, code=None)["forget_set"]["of_trait"]["label_rate"]
+    what = ["--class", "7", "--method", method, *sets(f"method.{setting}")]
+    rate = cli.forget(marked, "client-2", *what, code=None)["forget_set"]["of_class"]["label_rate"]
     assert rate["after"] < 0.25 < rate["before"]
-    assert cli.grid.contacted == {"client-0"}
+    assert cli.grid.contacted == {"client-2"}

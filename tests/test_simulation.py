@@ -73,7 +73,8 @@ def is_alive(process):
     return False
 
 
-def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path):
+def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path, monkeypatch):
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT")
     trace, tracer = tmp_path / "trace", []
     if shutil.which("strace") or os.environ.get("CI"):
         calls = "trace=connect,sendto,sendmsg,sendmmsg"

@@ -26,7 +26,7 @@ def loader(context: Context, part: str, *, shuffle: bool) -> DataLoader[tuple[Te
     records = Records.load(Path(str(context.run_config["federation"]), part))
     pixels = (torch.tensor(records.images) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)
     tensors = TensorDataset(pixels.permute(0, 3, 1, 2).contiguous(), torch.tensor(records.labels))
-    return DataLoader(tensors, TRAINING.batch_size, shuffle=shuffle)
+    return DataLoader(tensors, TRAINING.batch_size_for(len(records)), shuffle=shuffle)
 
 
 def network(arrays: ArrayRecord) -> nn.Module:

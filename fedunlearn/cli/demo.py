@@ -25,11 +25,10 @@ from fedunlearn.store.state import State
 
 ROUNDS_AFTER = 2
 STORY: Given = {"keep-history": True, "scenario.marker.share": 0.6}
-# Few records need small batches, and a black marker would not show on a black ground.
+# A black marker would not show on a black ground.
 FOR_DIGITS: Given = {
     "clients": 5,
     "rounds": 12,
-    "training.batch-size": 32,
     "training.decay-after": 8,
     "scenario.marker.shade": 255,
 }

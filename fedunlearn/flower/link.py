@@ -7,6 +7,7 @@ from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from fedunlearn.errors import BadInput, Failure
+from fedunlearn.flower.garbage import free_old_messages
 from fedunlearn.flower.messages import Order, pack, size_of
 from fedunlearn.receipt import Traffic
 
@@ -57,6 +58,7 @@ class Link:
 
     def exchange(self, messages: Iterable[Message]) -> list[Message]:
         """Send messages, and return the replies that come in time."""
+        free_old_messages()
         sent = list(messages)
         replies = list(self.grid.send_and_receive(sent, timeout=self.timeout))
         contacted = {self._names[message.metadata.dst_node_id] for message in sent}

@@ -80,6 +80,7 @@ def _environment(folder: Path) -> dict[str, str]:
         "FLWR_HOME": str(folder / "flwr"),
         "RAY_TMPDIR": str(folder),
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3",
+        "RAY_worker_niceness": "0",  # or any other busy program starves the clients
         "PYTHONUNBUFFERED": "1",
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ALLOCATOR),
     }  # fmt: skip
