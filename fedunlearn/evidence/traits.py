@@ -42,7 +42,10 @@ def find_traits(
     for label in np.unique(forget.labels):
         own, peers = forget.labels == label, others[others.labels == label]
         if own.sum() >= FEW and len(peers):
-            distinct[own] = _stand_apart(forget[own], peers, rng)
+            apart = _stand_apart(forget[own], peers, rng)
+            # One lucky cut into folds can fool the test, so a find must hold on a second cut.
+            if apart.any() and _stand_apart(forget[own], peers, rng.spawn(1)[0]).any():
+                distinct[own] = apart
 
     learned = np.zeros_like(distinct)
     labels = np.unique(forget.labels[distinct])
