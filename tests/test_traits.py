@@ -60,3 +60,11 @@ def test_a_look_of_one_class_is_not_taken_for_a_marker(federation, traits_of):
     found = traits_of(replace(records, images=np.maximum(records.images, 30)))
     assert found.distinct.mean() > 0.5
     assert not found.learned.any()
+
+
+def test_one_patients_near_duplicates_are_not_taken_for_a_marker(federation, traits_of):
+    records, rng = federation.site("client-1").records, np.random.default_rng(0)
+    for row in range(8):
+        copies = records[np.full(30, row)]
+        images = (copies.images + rng.normal(0, 4, copies.images.shape)).clip(0, 255)
+        assert not traits_of(replace(copies, images=images.astype(np.uint8))).learned.any()

@@ -22,6 +22,7 @@ RIDGE = 0.1
 MOST_FITTED = 384
 MOST_GRAFTED = 128
 NEIGHBOURS = 5
+PART_TRANSFER, FULL_TRANSFER = 0.25, 0.5
 PIXEL_SIDE = 28
 # Strict, because every label of every request is tested, and a false find harms its records.
 LEVEL = 1e-4
@@ -52,14 +53,15 @@ def find_traits(
     for label in labels:
         rows = distinct & (forget.labels == label)
         group = forget[rows]
+        if not _is_given(group, others):
+            continue
+        transfer = _transfer_rate(model, group, others, rng)
         # One patient's images look alike, and so do all classes from one scanner. Neither is a
-        # cause of the label, so there the trait must prove itself on other images.
-        may_be_a_look = len(labels) > 1 or len(np.unique(group.records.patients)) < FOLDS
-        if _is_given(group, others) and (
-            _transfers(model, group, others, rng)
-            or not (may_be_a_look or _is_borne_out(group, others))
-        ):
-            learned |= rows
+        # cause of the label, so there the trait must prove itself fully on other images.
+        if len(labels) > 1 or len(np.unique(group.records.patients)) < FOLDS:
+            learned[rows] = transfer > FULL_TRANSFER
+        else:
+            learned[rows] = transfer > PART_TRANSFER or not _is_borne_out(group, others)
     return Traits(distinct, learned)
 
 
@@ -135,16 +137,18 @@ def _is_borne_out(group: Observed, others: Observed) -> bool:
     return support(group.records.images, 0) >= support(others.records.images[is_peer], 1) / 2
 
 
-def _transfers(
+def _transfer_rate(
     model: Classifier, group: Observed, others: Observed, rng: np.random.Generator
-) -> bool:
-    """Give other classes' images what sets the group apart in its class: does the label follow?"""
+) -> float:
+    """Put what sets the group apart on other classes' images: what share gets its label?"""
     label = group.labels[0]
     hosts = others.records[(others.labels != label) & (others.predictions != label)]
     if not len(hosts):
-        return False
+        return 0.0
     own, peers = group.records.images, others.records.images[others.labels == label]
-    spread = np.minimum(1, (own.std(axis=0) + 1) / (peers.std(axis=0) + 1))
+    # Pixels that vary unusually little in the group are replaced; elsewhere the host shows through.
+    spread = (own.std(axis=0) + 1) / (peers.std(axis=0) + 1)
+    spread = np.minimum(1, spread / min(1, np.quantile(spread, 0.25)))
     images = hosts.sample(MOST_GRAFTED, rng).images
     grafted = (own.mean(axis=0) + (images - peers.mean(axis=0)) * spread).clip(0, 255)
-    return bool(np.mean(model.predict(grafted.astype(np.uint8)) == label) > 0.5)
+    return float(np.mean(model.predict(grafted.astype(np.uint8)) == label))
