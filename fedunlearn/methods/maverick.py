@@ -143,7 +143,9 @@ def _divergence(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def _is_erased(model: Classifier, records: Records, enough: float) -> bool:
-    return bool(np.mean(observe(model, records).margins > enough) < 0.005)
+    """An unsure model can still give a label whose odds are below even, so both are looked at."""
+    seen = observe(model, records)
+    return bool(np.mean(seen.margins > enough) < 0.005 and seen.correct.mean() < 0.05)
 
 
 @torch.no_grad()
