@@ -68,3 +68,9 @@ def test_a_copy_that_left_shows_a_rolled_back_directory(cli, served, tiny, tmp_p
     for copy in (receipt, export):
         cli("verify", served, "--against", copy)
         assert "does not have" in cli("verify", tiny, "--against", copy, code=1).err
+
+
+def test_a_ledger_of_a_later_format_is_not_touched(cli, served):
+    with closing(sqlite3.connect(served / "ledger.sqlite")) as database:
+        database.execute("PRAGMA user_version = 2")
+    assert "upgrade fedunlearn" in cli("status", served, code=2).err
