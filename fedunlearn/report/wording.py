@@ -150,7 +150,7 @@ def _limits(receipt: Receipt) -> Iterator[str]:
         if receipt.forget_set and receipt.forget_set.of_trait:
             yield "The model may still react to the trait, though not with that label."
         if receipt.kind == "class":
-            yield "Inside, the model may still tell the class apart, and could learn it again quickly."
+            yield "Inside, the model may still tell the class apart, and could soon relearn it."
     if receipt.older_models_kept:
         yield f"{len(receipt.older_models_kept)} older models were kept; they hold the data."
     for export in receipt.earlier_exports:
