@@ -67,14 +67,12 @@ def channels(message: Message, context: Context) -> Message:
     def means(records: Records) -> ChannelMeans | None:
         if len(records) < FEW:
             return None
-        return ChannelMeans(
-            records=len(records), means=channel_means(model, records.images).tolist()
-        )
+        return ChannelMeans(records=len(records), means=channel_means(model, records).tolist())
 
     by_class = {label: means(retain[retain.labels == label]) for label in retain.classes}
     reply = ChannelReply(
         classes={label: found for label, found in by_class.items() if found},
-        forget=means(site.records[site.named_by([order.request])]) if order.request else None,
+        forget=means(site.forget_set(order.request)) if order.request else None,
     )
     return Message(messages.pack(reply), reply_to=message)
 
@@ -82,7 +80,7 @@ def channels(message: Message, context: Context) -> Message:
 def _serve_request(handle: Callable[..., Message], message: Message, context: Context) -> Message:
     order = messages.unpack(message.content, RequestOrder)
     site = _site(order, context)
-    forget = site.records[site.named_by([order.request]) & ~site.named_by(order.done)]
+    forget = site.forget_set(order.request)
     retain = site.retained(retired=order.retired, trial=order.trial)
     # No other client works during a request, so the requester takes every core.
     with threads(joblib.cpu_count()):

@@ -8,7 +8,7 @@ from functools import partial
 
 from experiments import federations
 from experiments.lab import Lab, Row, forget, print_table
-from fedunlearn.methods import METHODS, Needs
+from fedunlearn.methods import Needs, methods
 
 WITHDRAWAL, CLASS = ["--client=client-0", "--all"], ["--client=client-4", "--class=3"]
 
@@ -29,8 +29,8 @@ def case(lab: Lab, request: list[str], method: str, *flags: str) -> Row:
 
 def main() -> None:
     lab, cases = Lab.from_arguments("baselines", __doc__), {}
-    for name, method in METHODS.items():
-        if not method.exact:
+    for name, method in methods().items():
+        if not method.exact and method.needs is not Needs.POOLED:
             cases[f"Withdrawal: {name}"] = partial(case, lab, WITHDRAWAL, name)
         if name != "maverick" and method.needs in (Needs.REQUESTER, Needs.HISTORY):
             recovering = partial(case, lab, WITHDRAWAL, name, "--recovery-rounds=2")

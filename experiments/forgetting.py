@@ -12,6 +12,7 @@ import numpy as np
 from experiments import federations
 from experiments.federations import ASSORTED, PAPER, Planted
 from experiments.lab import Lab, Predictor, Row, exported, fedunlearn, forget, points, print_table
+from fedunlearn.data.id_list import read_ids
 from fedunlearn.data.records import Records
 from fedunlearn.store.federation import Federation
 
@@ -71,10 +72,13 @@ def ordinary(lab: Lab, count: int, seed: int) -> Row:
     with lab.scratch(federations.with_paper_marker(lab, 0.4, seed)) as directory:
         request = federations.ordinary_records(directory, count)
         site = Federation(directory).site("client-4")
-        records = site.records[site.rows_of_ids(Path(str(request[-1])).read_text().split())]
+        records = site.records[
+            np.array(site.index.rows_with("ids", read_ids(Path(str(request[-1])))))
+        ]
+        images = np.array(records.images)  # the request erases them at the site
 
         def accuracy(predict: Predictor) -> float:
-            return points(predict(np.array(records.images)) == records.labels)
+            return points(predict(images) == records.labels)
 
         return serve(directory, request, lab.test_split("bloodmnist"), accuracy, rounds=2)
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -16,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import joblib
 import numpy as np
 from filelock import FileLock
 from safetensors import safe_open
@@ -24,6 +22,7 @@ from safetensors import safe_open
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.export import export_model
+from fedunlearn.provenance import processor
 from fedunlearn.store.federation import Federation
 
 RESULTS = Path(__file__).parent / "results"
@@ -72,13 +71,6 @@ def points(hits: Iterable[bool]) -> float:
     return round(100 * float(np.mean(list(hits))), 2)
 
 
-def hardware() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
-    return f"{name}, {joblib.cpu_count()} cores"
-
-
 @dataclass(frozen=True)
 class Lab:
     """One experiment. Finished rows are kept in its results file, so that it can be resumed."""
@@ -99,7 +91,7 @@ class Lab:
         return cls(name, given.data.resolve(), given.work.resolve(), given.only)
 
     def test_split(self, dataset: str) -> Records:
-        return read_npz(self.data / f"{dataset}.npz").test
+        return read_npz(self.data / f"{dataset}.npz").part("test").records
 
     def trained(self, name: str, dataset: Path, *arguments: object) -> Path:
         return self.prepared(
@@ -131,7 +123,7 @@ class Lab:
             for finished in as_completed(running):
                 if finished.exception():
                     pool.shutdown(cancel_futures=True)
-                rows[running[finished]] = finished.result() | {"hardware": hardware()}
+                rows[running[finished]] = finished.result() | {"hardware": processor()}
                 RESULTS.mkdir(exist_ok=True)
                 file.write_text(
                     json.dumps({n: rows[n] for n in cases if n in rows}, indent=1) + "\n"
@@ -140,10 +132,10 @@ class Lab:
 
 
 def clone(federation: Path, target: Path) -> Path:
-    """Copy a federation. Its large files never change, so they are linked."""
+    """Copy a federation. Its models never change, so they are linked."""
 
     def copy(source: str, destination: str) -> None:
-        if not source.endswith((".npy", ".safetensors")):
+        if not source.endswith(".safetensors"):
             shutil.copy(source, destination)
         elif not Path(destination).exists():
             Path(destination).hardlink_to(source)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedunlearn.errors import BadInput, unknown
+from fedunlearn.yaml_file import read_yaml
 
 Given = dict[str, Any]
 """Settings as the user gave them, under dotted keys such as `training.batch-size`."""
@@ -32,7 +32,7 @@ S = TypeVar("S", bound=Section)
 
 def gather(file: Path | None, pairs: Iterable[str], **flags: object) -> Given:
     """Merge a YAML file, `key=value` pairs and flags; the later source wins."""
-    given = dotted(_read_yaml(file)) if file else {}
+    given = dotted(read_yaml(file)) if file else {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
@@ -88,14 +88,3 @@ def keys(section: type[Section], prefix: str = "") -> Iterator[str]:
             yield from keys(inner[0], f"{prefix}{field.alias}.")
         else:
             yield f"{prefix}{field.alias}"
-
-
-def _read_yaml(file: Path) -> Mapping[Any, Any]:
-    try:
-        with file.open("rb") as stream:
-            tree = yaml.safe_load(stream)
-    except (OSError, yaml.YAMLError) as error:
-        raise BadInput(f"Cannot read {file}: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict | None):
-        raise BadInput(f'{file} must hold settings as "key: value" lines.')
-    return tree or {}

@@ -11,9 +11,17 @@ class Failure(Exception):
 
 
 class BadInput(Failure):
-    """The command was refused before anything was changed."""
+    """The command was refused before anything was changed.
+
+    `details` are further lines for a person at the terminal. They may quote ids, so they are no
+    part of the message, which Flower may store.
+    """
 
     exit_code = 2
+
+    def __init__(self, message: str, details: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.details = list(details)
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
@@ -22,7 +30,7 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:
     nearest = get_close_matches(name, choices, n=1, cutoff=0.0)
     if not choices:
         return BadInput(f'Unknown {what} "{name}"; there is none to choose from.')
-    if len(choices) > 12:
+    if len(choices) > 20:
         return BadInput(f'Unknown {what} "{name}"; the nearest valid one is "{nearest[0]}".')
     return BadInput(f'Unknown {what} "{name}"; choose from {", ".join(choices)}.')
 

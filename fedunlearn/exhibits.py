@@ -1,7 +1,5 @@
 """The few test images on which a report shows where each model looks. None is a client's."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from fedunlearn.data.dataset import class_index, client_name
@@ -25,5 +23,5 @@ def exhibits(federation: Federation, request: Request) -> Records:
         return first(test.labels == request.label)
     if marker and client_name(marker.client, state.clients) == request.client:
         others = first(test.labels != class_index(marker.label, state.classes))
-        return replace(others, images=stamp(marker, others.images))
+        return others.with_images(stamp(marker, others.images))
     return test[:COUNT]

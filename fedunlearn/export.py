@@ -1,10 +1,8 @@
 """Writes the current model in a form that plain torchvision loads."""
 
-import json
 from pathlib import Path
 
 from fedunlearn.errors import BadInput
-from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.events import Exported
 from fedunlearn.store.federation import Federation
 
@@ -16,7 +14,7 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
         raise BadInput(f"{file} must end in .safetensors.")
     if not file.parent.is_dir() or file.is_dir():
         raise BadInput(f"Cannot write {file}: it must be a file in a folder that exists.")
-    if file.parent.samefile(federation.checkpoints.directory):
+    if file.parent.resolve() in [store.directory.resolve() for store, _ in federation.kept_files()]:
         raise BadInput(f"{file.parent} is for the federation's own models; export elsewhere.")
     if state.model is None:
         raise BadInput("No round has been trained yet, so there is no model to export.")
@@ -27,26 +25,21 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
             "Serve it first, or pass --force."
         )
 
-    import safetensors.torch
-
-    from fedunlearn.models.classifier import MEAN, STD, Classifier
+    from fedunlearn.models.classifier import Classifier
     from fedunlearn.models.hardware import Hardware
-    from fedunlearn.models.small_maps import unfolded_weights
+    from fedunlearn.models.weights_file import write_model
 
     model = Classifier.build(state.blueprint, Hardware())
     model.load(federation.checkpoints.load(state.model))
     # Recorded first: a receipt may list an export that failed, but must never miss one.
     federation.record(Exported(file=file.name, model=state.model.sha256))
-    facts = {
-        "mean": MEAN,
-        "std": STD,
-        "image_size": state.blueprint.image_size,
-        "classes": state.classes,
-        "retired_classes": [state.classes[label] for label in state.retired],
-        "architecture": state.blueprint.architecture.model_dump(),
-        "round": state.round,
-        "open_requests": still_open,
-    }
-    metadata = {key: json.dumps(value) for key, value in facts.items()}
-    metadata["ledger_head"] = federation.head.hash
-    write_atomically(file, safetensors.torch.save(unfolded_weights(model.network), metadata))
+    write_model(
+        file,
+        model,
+        state.blueprint,
+        state.classes,
+        retired_classes=[state.classes[label] for label in state.retired],
+        round=state.round,
+        open_requests=still_open,
+        ledger_head=federation.head.hash,
+    )

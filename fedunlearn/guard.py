@@ -22,6 +22,8 @@ def objections(
     budget: float,
 ) -> list[str]:
     """List the damage that rules a candidate out. `baseline` is from the last training round."""
+    if not len(labels):
+        return ["Requests have removed all of the validation data, so no cost can be measured."]
     remaining = ~np.isin(labels, list(gone))
     found = []
     if remaining.any():

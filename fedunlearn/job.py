@@ -12,6 +12,7 @@ from fedunlearn.store.state import State
 
 JOB_FILE = "job.json"
 NEWS_FILE = "news.jsonl"
+PLACES = {"pool": [Needs.POOLED], "requester": [Needs.POOLED, Needs.REQUESTER]}
 
 
 class Train(Document):
@@ -36,9 +37,13 @@ class Plan(Document):
         """Validate the user's choices. `guard` is the federation's own."""
         settings, rest = split_off(given, PREFIX)
         chosen = find_method(method)
-        if settings:  # looking at them imports the method, and torch with it
+        if settings or chosen.home:  # looking at them imports the method, and torch with it
             chosen.settings(settings)
         options = parse(Forgetting, dotted(guard.model_dump(), "guard.") | rest)
+        if "at" in rest and chosen.needs not in PLACES[options.at]:
+            raise BadInput(
+                f"{method} needs {chosen.needs.value}; it cannot run at the {options.at}."
+            )
         return cls(options=options, method=method, settings=settings, audit=audit, dry_run=dry_run)
 
     def serving(self, request: Request, state: State) -> "Forget":
@@ -52,8 +57,13 @@ class Forget(Plan):
     request: Request
 
     @property
+    def needs(self) -> Needs:
+        needs = find_method(self.method).needs
+        return Needs.REQUESTER if (needs, self.options.at) == (Needs.POOLED, "requester") else needs
+
+    @property
     def involves_others(self) -> bool:
-        alone = find_method(self.method).needs is Needs.REQUESTER
+        alone = find_method(self.method).works_on_records
         return not alone or self.audit or self.options.recovery_rounds > 0
 
     def is_settled(self, state: State) -> bool:
@@ -63,7 +73,7 @@ class Forget(Plan):
         """Refuse, before any work, a method that cannot have what it needs."""
         if self.is_settled(state):
             return
-        needs = find_method(self.method).needs
+        needs = self.needs
         if needs is Needs.HISTORY and not state.settings.store_updates:
             raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
         if needs is Needs.HISTORY and not state.has_every_update:

@@ -21,6 +21,17 @@ class Validation(Document):
     after: Performance | None
 
 
+class Score(Document):
+    """Test figures of a model. The first three leave out the classes retired at the time."""
+
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    weighted_f1: float | None = None
+    marker_success: float | None = None
+    marked_accuracy: float | None = None
+    recall: dict[str, float]
+
+
 class Seconds(Document):
     unlearning: float
     evidence: float
@@ -82,6 +93,8 @@ class Receipt(Document):
     classes_gone: list[str]
     """Classes that no client trains on any more. `validation` leaves them out of its accuracy."""
     validation: Validation
+    test: Score | None = None
+    """The candidate on the test split, if `test-figures` asked for it."""
     forget_set: Findings | None
     audit: Audit | None
     seconds: Seconds

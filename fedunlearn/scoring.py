@@ -8,7 +8,7 @@ from fedunlearn.data.dataset import class_index
 from fedunlearn.data.records import Integers, Mask
 from fedunlearn.data.scenario import stamp
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.store.events import Score
+from fedunlearn.receipt import Score
 from fedunlearn.store.federation import Federation
 
 
@@ -20,7 +20,7 @@ def score(model: Classifier, federation: Federation, retired: Collection[int]) -
     from sklearn.metrics import f1_score, recall_score
 
     state, test = federation.state, federation.split("test")
-    predictions, remaining = model.predict(test.images), ~test.having(retired)
+    predictions, remaining = model.predict(test), ~test.having(retired)
     figures = {}
     if remaining.any():
         truth, given = test.labels[remaining], predictions[remaining]
@@ -32,7 +32,10 @@ def score(model: Classifier, federation: Federation, retired: Collection[int]) -
     if marker := state.settings.scenario.marker:
         label = class_index(marker.label, state.classes)
         if len(others := test[test.labels != label]):
-            given = model.predict(stamp(marker, others.images))
+            pieces = (others[rows] for rows in others.slices(16))
+            given = np.concatenate(
+                [model.predict(piece.with_images(stamp(marker, piece.images))) for piece in pieces]
+            )
             figures["marker_success"] = np.mean(given == label)
             figures["marked_accuracy"] = np.mean(given == others.labels)
     return Score(recall=recall(test.labels, predictions == test.labels, state.classes), **figures)

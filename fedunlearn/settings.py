@@ -1,10 +1,87 @@
 """Every setting of a federation, declared once. A method's settings stand beside the method."""
 
-from typing import Literal
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedunlearn.configuration import Section
+
+NAMED_SET = re.compile(r"digits|mucifar-100|muceleba|mmufac|[a-z]+mnist(3d)?", re.IGNORECASE)
+MEDMNIST_FILE = re.compile(
+    r"(blood|breast|derma|oct|organ[acs]|path|pneumonia|retina|tissue)mnist(_\d+)?\.npz"
+)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+Location = Annotated[str, AfterValidator(_absolute)]
+"""A path, made absolute, so that it means the same to every process and later command."""
+
+
+class Columns(Section):
+    """What a manifest calls each of its columns."""
+
+    image: str = "image"
+    label: str = "label"
+    id: str = "id"
+    patient: str = "patient"
+    client: str = "client"
+    split: str = "split"
+
+
+class ImageFiles(Section):
+    folder: Location | None = None
+    suffix: str = ""
+    most_pixels: int = Field(64_000_000, ge=1, le=170_000_000)
+
+    @field_validator("suffix")
+    @classmethod
+    def _with_its_dot(cls, suffix: str) -> str:
+        return f".{suffix}" if suffix.isalnum() else suffix
+
+
+class Holdout(Section):
+    """Shares of the training images, for each split that a folder or manifest does not have."""
+
+    validation: float = Field(0.1, gt=0)
+    test: float = Field(0.1, gt=0)
+    reference: float = Field(0.0, ge=0)
+
+    @model_validator(mode="after")
+    def _leaves_something(self) -> Self:
+        if self.validation + self.test + self.reference >= 1:
+            raise ValueError("the shares leave nothing to train on")
+        return self
+
+
+class Source(Section):
+    """Which data, and how it is read."""
+
+    dataset: str = "digits"
+    image_size: int | None = Field(None, ge=8, le=1024)
+    data_dir: str = "~/.medmnist"
+    columns: Columns = Columns()
+    images: ImageFiles = ImageFiles()
+    holdout: Holdout = Holdout()
+
+    @field_validator("dataset")
+    @classmethod
+    def _name_or_location(cls, dataset: str) -> str:
+        is_word = re.fullmatch(r"[\w-]+", dataset) and not Path(dataset).exists()
+        return dataset if is_word or NAMED_SET.fullmatch(dataset) else _absolute(dataset)
+
+    @property
+    def is_path(self) -> bool:
+        return Path(self.dataset).is_absolute()
+
+    @property
+    def is_published(self) -> bool:
+        """Whether its images may be shown without asking."""
+        return not self.is_path or bool(MEDMNIST_FILE.fullmatch(Path(self.dataset).name))
 
 
 class Partition(Section):
@@ -13,8 +90,23 @@ class Partition(Section):
 
 
 class Architecture(Section):
+    name: str = "resnet18"
+    """A torchvision classifier, or `package.module:factory`."""
     stem: Literal["7x7", "3x3"] = "7x7"
     norm: Literal["batch", "group"] = "batch"
+
+    @property
+    def is_factory(self) -> bool:
+        return ":" in self.name
+
+
+class Model(Architecture):
+    weights: Location | None = None
+    """A safetensors file to start from."""
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**self.model_dump(exclude={"weights"}))
 
 
 class Training(Section):
@@ -80,17 +172,14 @@ class Runtime(Section):
     timeout: float = Field(3600, gt=0)
 
 
-class Settings(Section):
-    dataset: str = "digits"
-    image_size: int | None = Field(None, ge=8)
-    data_dir: str = "~/.medmnist"
+class Settings(Source):
     clients: int = Field(10, ge=1)
     rounds: int = Field(20, ge=1)
     seed: int = Field(0, ge=0)
     keep_history: bool = False
     store_updates: bool = False
     partition: Partition = Partition()
-    model: Architecture = Architecture()
+    model: Model = Model()
     training: Training = Training()
     scenario: Scenario = Scenario()
     guard: Guard = Guard()
@@ -105,7 +194,11 @@ class Auditing(Section):
 class Forgetting(Section):
     """The settings of `forget`, apart from the method's own."""
 
+    at: Literal["pool", "requester"] = "pool"
+    """Where a method that wants pooled data runs."""
     recovery_rounds: int = Field(0, ge=0)
+    test_figures: bool = False
+    """Also score the candidate on the test split, for the receipt. No decision uses that."""
     audit: Auditing = Auditing()
     guard: Guard = Guard()
     runtime: Runtime = Runtime()

@@ -1,4 +1,4 @@
-"""One client's share of a FedAvg round."""
+"""One client's share of a FedAvg round, and the steps that all training is made of."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fedunlearn.data.records import Integers, Records
 from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import seeded
 from fedunlearn.settings import Training
 
 
@@ -37,14 +38,23 @@ def train_locally(
         weight_decay=settings.weight_decay,
         fused=True,
     )
-    images, labels = model.tensor(records.images), model.tensor(records.labels)
     use_batch_statistics(model, True, len(records))
-    for _ in range(settings.epochs):
-        for rows in map(
-            model.tensor, batches(len(records), settings.batch_size_for(len(records)), rng)
-        ):
-            loss = functional.cross_entropy(model(model.inputs(images[rows])), labels[rows])
-            descend(optimizer, loss)
+    with seeded(rng):
+        for _ in range(settings.epochs):
+            for rows in batches(len(records), settings.batch_size_for(len(records)), rng):
+                logits, labels = model(model.inputs(records[rows].images)), records.labels[rows]
+                descend(optimizer, functional.cross_entropy(logits, model.tensor(labels)))
+
+
+def divergence(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """KL(target || model), averaged over a batch. `target` holds probabilities."""
+    return functional.kl_div(logits.log_softmax(dim=1), target, reduction="batchmean")
+
+
+def log_odds(logits: torch.Tensor, labels: Integers, banned: torch.Tensor) -> torch.Tensor:
+    """Each label's log-odds against the classes that are not `banned`, as the label itself is."""
+    own = logits[np.arange(len(labels)), labels]
+    return own - logits.masked_fill(banned, -torch.inf).logsumexp(dim=1)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:

@@ -23,7 +23,7 @@ def main(grid: Grid, context: Context) -> None:
     if folder := context.run_config["job"]:
         _work_for_cli(grid, Path(str(context.run_config["directory"])), Path(str(folder)))
         return
-    with job_from(context.run_config) as (federation, job):
+    with job_from(context.run_config, _log) as (federation, job):
         for receipt in _carry_out(job, federation, grid, _log):
             if receipt.status == "open":
                 raise Failure(f"Request {receipt.request} is still open. {receipt.next_steps[0]}")

@@ -1,4 +1,4 @@
-"""Stored updates, and retrainings that are kept so that nobody has to wait for one twice."""
+"""The stored things that strategies use: updates, retrainings, and a simulation's records."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -6,14 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedunlearn.data.cache import pool
+from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.methods.fedrecovery import Round
 from fedunlearn.progress import Notice
+from fedunlearn.request import Request
 from fedunlearn.store.events import Retrained, Updates
 from fedunlearn.store.federation import Federation
+from fedunlearn.store.site import Site
 from fedunlearn.weights import Weights, parameter_vector
 from server.run import Run
 from strategies.assignment import Retraining
+from strategies.roster import Roster
 
 LARGEST = np.finfo(np.float16).max
 
@@ -51,6 +56,20 @@ class FederationArchive:
     federation: Federation
     request: str
     dry_run: bool
+
+    def start(self) -> Weights | None:
+        return self.federation.start()
+
+    def pooled(self, roster: Roster, request: Request) -> tuple[Records, Records, Records]:
+        federation, parts = self.federation, []
+        for site in filter(Site.exists, map(federation.site, roster.active)):
+            for filed in roster.state.requests_of(site.name):
+                site.exclude(filed)
+            trial = roster.trial.id if roster.trial and roster.trial.client == site.name else None
+            parts.append(site.retained(retired=roster.retired, trial=trial))
+        forget = federation.site(request.client).forget_set(request.id)
+        unseen = federation.split("reference") or federation.split("validation")
+        return forget, pool([forget[:0], *parts], federation.directory), unseen
 
     def updates(self) -> Iterator[Round]:
         for stored in self.federation.state.updates:

@@ -49,7 +49,7 @@ def attempt(run: Run, step: Forget) -> Attempt:
         archive=FederationArchive(run.federation, step.request.id, step.dry_run),
         report=run.report,
     )
-    candidate = _candidate(run, assignment, step.options.recovery_rounds)
+    candidate = _candidate(run, assignment, step)
     traffic, audit, models = run.link.take_traffic(), None, {"original": assignment.weights}
     run.report(Progress(task=task, done=1, total=1))
     if is_finite(candidate.weights):
@@ -61,11 +61,11 @@ def attempt(run: Run, step: Forget) -> Attempt:
     return Attempt(assignment, candidate, traffic, audit, models, outcome, seconds)
 
 
-def _candidate(run: Run, assignment: Assignment, recovery_rounds: int) -> Candidate:
-    candidate = answer_for(assignment.method)(assignment)
+def _candidate(run: Run, assignment: Assignment, step: Forget) -> Candidate:
+    candidate = answer_for(step.method, step.needs)(assignment)
     if not is_finite(candidate.weights):
         return candidate
-    if recovery_rounds:
+    if recovery_rounds := step.options.recovery_rounds:
         started = time.perf_counter()
         weights, notes = more_rounds(assignment, candidate.weights, recovery_rounds, "Recovering")
         seconds = candidate.seconds + time.perf_counter() - started

@@ -84,10 +84,10 @@ def _server_metrics(
 ) -> dict[str, dict[str, float]]:
     """Figures to read. No verdict uses them, so they may come from the test split."""
     metrics: dict[str, dict[str, float]] = {}
-    reference = run.model.load(models["retrained"]).predict(run.validation.images)
+    reference = run.model.load(models["retrained"]).predict(run.validation)
     for name, weights in models.items():
         model = run.model.load(weights)
-        agreement = np.mean(model.predict(run.validation.images) == reference)
+        agreement = np.mean(model.predict(run.validation) == reference)
         test = score(model, run.federation, retired).model_dump(
             exclude={"recall"}, exclude_none=True
         )

@@ -5,15 +5,18 @@ from typing import Any
 
 from fedunlearn.data.records import Mask
 from fedunlearn.job import Forget
-from fedunlearn.receipt import Performance, Receipt, Seconds, Validation
+from fedunlearn.methods import Needs
+from fedunlearn.receipt import Performance, Receipt, Score, Seconds, Validation
 from fedunlearn.request import Request
-from fedunlearn.scoring import recall
+from fedunlearn.scoring import recall, score
 from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.store.state import State
 from fedunlearn.weights import is_finite
 from server.attempt import Attempt
 from server.review import Review
 from server.run import Run
+
+NOTHING_LEFT = "These records were never trained on, or earlier requests had covered all of them."
 
 
 def write_receipt(run: Run, step: Forget, made: Attempt) -> Receipt:
@@ -26,18 +29,19 @@ def write_receipt(run: Run, step: Forget, made: Attempt) -> Receipt:
         *(f"updates/{u.file.file}" for u in state.updates),
     ]
     confirmed = made.audit is not None and made.audit.verdict == review.verdict == "forgotten"
+    place = {"at": step.options.at} if assignment.method.needs is Needs.POOLED else {}
     return Receipt(
         **_identity(step.request, state),
         status="applied" if applied else "open",
         method=step.method,
         verdict=review.verdict,
         confirmed_by_retraining=confirmed or review.verdict == "exact",
-        reasons=review.reasons or ["Earlier requests had covered all of these records."],
+        reasons=review.reasons or [NOTHING_LEFT],
         refusals=review.refusals,
         next_steps=list(_next_steps(step.request, applied, review.verdict, step.dry_run)),
         dry_run=step.dry_run,
         round=state.round,
-        settings=assignment.method.settings(step.settings).model_dump(),
+        settings=assignment.method.settings(step.settings).model_dump() | place,
         recovery_rounds=step.options.recovery_rounds,
         model_before=before,
         model_after=after if applied else before,
@@ -49,6 +53,7 @@ def write_receipt(run: Run, step: Forget, made: Attempt) -> Receipt:
             before=_performance(run, review.before, review),
             after=_performance(run, review.after, review) if is_finite(candidate.weights) else None,
         ),
+        test=_test_figures(run, made) if step.options.test_figures else None,
         forget_set=reply.findings if reply else None,
         audit=made.audit,
         seconds=Seconds(
@@ -103,6 +108,12 @@ def _identity(request: Request, state: State) -> dict[str, Any]:
         "partial": bool(request.held_elsewhere),
         "held_elsewhere": request.held_elsewhere,
     }
+
+
+def _test_figures(run: Run, made: Attempt) -> Score | None:
+    if not is_finite(made.candidate.weights):
+        return None
+    return score(run.model.load(made.candidate.weights), run.federation, made.review.gone)
 
 
 def _performance(run: Run, correct: Mask, review: Review) -> Performance:

@@ -5,7 +5,7 @@ from fedunlearn.evidence.attention import attention
 from fedunlearn.exhibits import exhibits
 from fedunlearn.job import Forget
 from fedunlearn.receipt import Receipt
-from fedunlearn.store.events import Answered, Failed, to_digits
+from fedunlearn.store.events import Answered, Failed
 from server.attempt import Attempt, attempt
 from server.receipts import covered_by, write_receipt
 from server.run import Run
@@ -39,14 +39,15 @@ def _commit(run: Run, step: Forget, made: Attempt) -> None:
         checkpoint = run.federation.checkpoints.save(
             made.candidate.weights, f"after-{receipt.request}"
         )
-    images = exhibits(run.federation, step.request).images
+    # Taken now, because the models that they are of may be deleted in a moment.
+    shown = exhibits(run.federation, step.request)
+    maps = {name: attention(run.model.load(w), shown) for name, w in made.models.items()}
     run.federation.record(
         Answered(
             receipts=receipts,
             model=checkpoint,
-            val_correct=to_digits(made.review.after) if receipt.verdict == "exact" else None,
+            val_correct=run.to_digits(made.review.after) if receipt.verdict == "exact" else None,
             classes={receipt.client: reply.retained_classes} if reply else {},
-            # Taken now, because the models that they are of may be deleted in a moment.
-            attention={n: attention(run.model.load(w), images) for n, w in made.models.items()},
+            attention={name: found for name, found in maps.items() if found},
         )
     )

@@ -10,7 +10,6 @@ from fedunlearn.data.records import Mask
 from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, overall
 from fedunlearn.receipt import Audit
 from fedunlearn.settings import Guard
-from fedunlearn.store.events import from_digits
 from fedunlearn.weights import is_finite
 from server.run import Run
 from strategies.assignment import Assignment, Candidate
@@ -71,7 +70,7 @@ def review(
         refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
         refusals += guard.objections(
             labels=labels,
-            baseline=from_digits(state.baseline) if state.baseline else before,
+            baseline=run.from_digits(state.baseline) if state.baseline else before,
             correct=after,
             classes=state.classes,
             gone=gone,

@@ -3,7 +3,8 @@
 import time
 
 from fedunlearn.progress import Notice, Progress
-from fedunlearn.store.events import Trained, to_digits
+from fedunlearn.report.wording import percent
+from fedunlearn.store.events import Trained
 from server.archive import announce_disk_cost, store_updates
 from server.run import Run
 from strategies.fedavg import FedAvg
@@ -23,14 +24,15 @@ def train(run: Run, total: int) -> None:
         results = strategy.attendance.updates
         updates = store_updates(federation, server_round, start, results) if results else None
         correct = run.validate(weights)
+        accuracy = float(correct.mean()) if len(correct) else None
         checkpoint = federation.checkpoints.save(weights, f"round-{server_round:04}")
         federation.record(
             Trained(
                 round=server_round,
                 model=checkpoint,
                 seconds=time.perf_counter() - started,
-                val_accuracy=correct.mean(),
-                val_correct=to_digits(correct),
+                val_accuracy=accuracy,
+                val_correct=run.to_digits(correct),
                 classes=strategy.attendance.classes,
                 dropped=strategy.attendance.dropped,
                 updates=updates,
@@ -39,6 +41,6 @@ def train(run: Run, total: int) -> None:
         federation.settle()
         for note in strategy.attendance.notes:
             run.report(Notice(text=note))
-        detail = f"validation accuracy {correct.mean():.1%}"
+        detail = f"validation accuracy {percent(accuracy)}"
         run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
     run.record_test_score()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from flwr.serverapp import Grid
 
 from fedunlearn.data.records import Mask
@@ -37,7 +38,7 @@ class Run:
         )
         self.roster = Roster(self.link, state, runtime)
         self.validation = federation.split("validation")
-        self.model = Classifier.build(state.blueprint, Hardware.choose(runtime))
+        self.model = Classifier.build(state.blueprint, Hardware.choose(runtime), federation.start())
         self.first_weights = self.model.weights()
 
     def current_weights(self) -> Weights:
@@ -46,10 +47,17 @@ class Run:
 
     def validate(self, weights: Weights) -> Mask:
         """Say, for each validation record, whether these weights classify it correctly."""
-        correct: Mask = (
-            self.model.load(weights).predict(self.validation.images) == self.validation.labels
-        )
+        correct: Mask = self.model.load(weights).predict(self.validation) == self.validation.labels
         return correct
+
+    def to_digits(self, correct: Mask) -> str:
+        """One character for each stored validation row, so that erasing one moves no other."""
+        digits = np.full(self.validation.places.max(initial=0) + 1, "0")
+        digits[self.validation.places[correct]] = "1"
+        return "".join(digits)
+
+    def from_digits(self, digits: str) -> Mask:
+        return np.array([digits[place] == "1" for place in self.validation.places], bool)
 
     def record_test_score(self) -> None:
         if self.state.model and not self.state.score:

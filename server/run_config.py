@@ -9,14 +9,18 @@ from fedunlearn.configuration import gather, split_off
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Forget, Job, Plan, Train
 from fedunlearn.methods import DEFAULT, PREFIX
+from fedunlearn.progress import Reporter
 from fedunlearn.simulation import intake
-from fedunlearn.simulation.founding import open_or_found, settings_for
+from fedunlearn.simulation.founding import open_or_found
+from fedunlearn.store.creation import settings_for
 from fedunlearn.store.federation import Federation
-from fedunlearn.store.site import UnknownRecords
+from fedunlearn.store.index import UnknownRecords
 
 
 @contextmanager
-def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job]]:
+def job_from(
+    run_config: Mapping[str, object], report: Reporter
+) -> Iterator[tuple[Federation, Job]]:
     """Yield the federation, under its lock, and a job that trains and then serves one request."""
     text = {key: str(value) for key, value in run_config.items() if value != ""}
     directory = _path(text, "directory")
@@ -26,7 +30,7 @@ def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job
     given = gather(
         _path(text, "config"), pairs, dataset=text.get("dataset"), rounds=text.get("rounds")
     )
-    own, given = split_off(given, PREFIX, "audit.", "recovery-rounds")
+    own, given = split_off(given, PREFIX, "audit.", "recovery-rounds", "at", "test-figures")
     settings = settings_for(directory, given)
     plan = Plan.checked(
         text.get("method", DEFAULT), own, settings.guard, audit=text["audit"].lower() == "true"
@@ -38,7 +42,7 @@ def job_from(run_config: Mapping[str, object]) -> Iterator[tuple[Federation, Job
         everything=text["all"].lower() == "true",
     )
 
-    with open_or_found(directory, settings) as federation:
+    with open_or_found(directory, settings, report) as federation:
         steps: list[Train | Forget] = [Train(rounds=settings.rounds)]
         if ask != intake.Ask():
             try:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from fedunlearn.methods import Method, Needs
-from strategies import fedcdp, fedrecovery, finetune, requester, retrain
+from fedunlearn.methods import Needs
+from strategies import central, fedcdp, fedrecovery, finetune, requester, retrain
 from strategies.assignment import Assignment, Candidate
 
 Answer = Callable[[Assignment], Candidate]
@@ -15,5 +15,6 @@ ANSWERS: dict[str, Answer] = {
 }
 
 
-def answer_for(method: Method) -> Answer:
-    return requester.answer if method.needs is Needs.REQUESTER else ANSWERS[method.name]
+def answer_for(method: str, needs: Needs) -> Answer:
+    by_need = {Needs.REQUESTER: requester.answer, Needs.POOLED: central.answer}
+    return by_need.get(needs) or ANSWERS[method]

@@ -29,6 +29,11 @@ class Retraining:
 class Archive(Protocol):
     """The stored things that a strategy may use. The server decides where they are kept."""
 
+    def start(self) -> Weights | None: ...
+
+    def pooled(self, roster: Roster, request: Request) -> tuple[Records, Records, Records]:
+        """Return the forget set, everybody's retained records, and unseen ones."""
+
     def updates(self) -> Iterator[Round]: ...
 
     def retraining(self, reseed: int) -> Retraining | None: ...

@@ -9,10 +9,13 @@ from fedunlearn.progress import Progress
 from strategies.assignment import Assignment, Candidate, Retraining
 from strategies.fedavg import FedAvg
 
+FROM_START = "It began from the weights that the federation was given, and keeps what those hold."
+
 
 def answer(assignment: Assignment) -> Candidate:
     done = retrained(assignment, reseed=0)
-    return Candidate(done.weights, done.seconds, notes=done.notes)
+    notes = [*done.notes, *([FROM_START] if assignment.roster.state.start else [])]
+    return Candidate(done.weights, done.seconds, notes=notes)
 
 
 def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
@@ -22,7 +25,7 @@ def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
     task = "Retraining with another seed" if reseed else "Retraining"
     done = assignment.archive.retraining(reseed)
     if done is None:
-        first = Classifier.build(roster.blueprint, Hardware()).weights()
+        first = Classifier.build(roster.blueprint, Hardware(), assignment.archive.start()).weights()
         done = Retraining(first, round=0, seconds=0.0, notes=[])
     assignment.report(Progress(task=task, done=done.round, total=total))
     while done.round < total:

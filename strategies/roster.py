@@ -52,12 +52,9 @@ class Roster:
     def order_about(self, request: Request, method: str) -> dict[str, Any]:
         """Return the fields of a `RequestOrder`."""
         state = self.state
-        own = (other for other in state.requests_of(request.client) if other != request.id)
-        applied = (state.receipts[other] for other in own if state.is_applied(other))
         return self.order_for(request.client) | {
             "request": request.id,
             "method": method,
-            "done": [receipt.request for receipt in applied if receipt.verdict != "inconclusive"],
             "classes_elsewhere": sorted(self.classes_of(set(self.active) - {request.client})),
             "past": Past(
                 clients=len({request.client, *self.active}),

@@ -12,6 +12,7 @@ from hypothesis import settings
 from fedunlearn.cli import demo, forget, main, train
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.settings import Settings
+from fedunlearn.simulation import launch
 from fedunlearn.store.federation import Federation
 from tests.doubles import DirectGrid
 
@@ -40,7 +41,7 @@ class Cli:
         out, err = io.StringIO(), io.StringIO()
         with contextlib.ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            for command in (demo, forget, train):
+            for command in (demo, forget, train, launch):
                 patch.setattr(command, "run_job", self.grid.run_job)
             stack.enter_context(contextlib.redirect_stdout(out))
             stack.enter_context(contextlib.redirect_stderr(err))
@@ -95,8 +96,9 @@ def tiny_arrays(digits):
         "train_patients": patients,
         "train_clients": np.array(["north", "south", "west"]).repeat(30),
     }
-    splits = {"train": digits.train[:90], "val": digits.validation[:60], "test": digits.test[:30]}
-    for name, split in splits.items():
+    splits = {"train": ("train", 90), "val": ("validation", 60), "test": ("test", 30)}
+    for name, (part, count) in splits.items():
+        split = digits.part(part).records[:count]
         arrays[f"{name}_images"] = split.images[..., 0]
         arrays[f"{name}_labels"] = split.labels[:, None] % 3
     return arrays

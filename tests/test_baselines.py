@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedunlearn.methods import METHODS, fedcdp, fedquit, fedrecovery, pga
+from fedunlearn.methods import fedcdp, fedquit, fedrecovery, methods, pga
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.store.federation import Federation
@@ -16,7 +16,7 @@ from tests.conftest import model_of, sets
 
 def test_help_lists_each_method_with_what_it_needs(cli):
     text = " ".join(cli("forget", "--help").out.split())
-    for method in METHODS.values():
+    for method in methods().values():
         assert f"{method.name} {method.summary}. Needs {method.needs.value}." in text
 
 
@@ -38,7 +38,7 @@ def test_recovery_rounds_follow_a_method_and_are_measured(cli, tiny):
 
 
 def test_fedcdp_prunes_the_channel_that_fires_for_the_target_alone():
-    network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+    network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 2))
     nn.init.ones_(network[1].bias)
     # Channel 0 is loud for all classes, 1 for the target alone, 2 for another class, 3 for none.
     target, others = (
@@ -46,7 +46,8 @@ def test_fedcdp_prunes_the_channel_that_fires_for_the_target_alone():
         np.array([[9.0, 0, 3, 0], [9, 0, 0, 0], [9, 0, 0, 0]]),
     )
     assert fedcdp.tf_idf(target, others)[1] == pytest.approx(3 / 12 * np.log(4 / 2))
-    fedcdp.prune(Classifier(network, Hardware()), target, others, share=0.25)
+    model = Classifier(network, Hardware(), example=np.zeros((1, 1, 1, 3), np.uint8))
+    fedcdp.prune(model, target, others, share=0.25)
     for parameter in (network[0].weight, network[1].weight, network[1].bias):
         assert [bool(channel.any()) for channel in parameter] == [True, False, True, True]
 

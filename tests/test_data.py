@@ -18,7 +18,8 @@ from fedunlearn.settings import ClassOwner, Marker, Partition, Settings
 
 def dataset_of(labels, patients):
     records = Records(np.zeros((len(labels), 8, 8, 1), np.uint8), labels, patients)
-    return Dataset(list("abc"), records, records, records, np.arange(len(labels)).astype(str))
+    blank, ids = np.full(len(labels), ""), np.arange(len(labels)).astype(str)
+    return Dataset(list("abc"), records, np.full(len(labels), "train"), ids, blank, blank)
 
 
 @given(st.integers(0, 99), st.integers(1, 8), st.sampled_from(["iid", "dirichlet"]))
@@ -28,8 +29,8 @@ def test_no_patient_is_split_across_clients(seed, clients, kind):
     settings = Settings(seed=seed, clients=clients, partition=Partition(kind=kind))
     _, client_of = assign_clients(dataset, settings)
     assert set(client_of) <= set(range(clients))
-    for patient in set(dataset.train.patients):
-        assert len(set(client_of[dataset.train.patients == patient])) == 1
+    for patient in set(dataset.records.patients):
+        assert len(set(client_of[dataset.records.patients == patient])) == 1
 
 
 def test_iid_is_even_and_dirichlet_is_skewed():
@@ -37,7 +38,7 @@ def test_iid_is_even_and_dirichlet_is_skewed():
 
     def counts(**partition):
         _, client_of = assign_clients(dataset, Settings(partition=Partition(**partition)))
-        return np.histogram2d(client_of, dataset.train.labels, [np.arange(11), np.arange(4)])[0]
+        return np.histogram2d(client_of, dataset.records.labels, [np.arange(11), np.arange(4)])[0]
 
     assert set(counts(kind="iid").sum(axis=1)) == {300}
     assert counts(kind="dirichlet", alpha=0.1).std() > 5 * counts(kind="iid").std()
@@ -53,7 +54,7 @@ def test_the_default_marker_is_the_papers():
 
 
 def test_a_class_owner_gets_the_whole_class():
-    train = dataset_of(np.arange(30) % 3, np.arange(30)).train
+    train = dataset_of(np.arange(30) % 3, np.arange(30)).records
     owner = ClassOwner(label="b", client="y")
     client_of = give_class(owner, train, np.zeros(30, int), clients=["x", "y"], classes=list("abc"))
     assert np.array_equal(client_of == 1, train.labels == 1)
@@ -80,7 +81,7 @@ def test_an_id_list_reads_the_same_however_it_was_saved(content, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"id,note\n,forgot the id\n", "has no id in the row"),
+        (b"id,note\n,forgot the id\n", "has no id in row 2"),
         (b"id\n1,2\n", "more cells than columns"),
         (b"id,ID\n1,2\n", "more than one"),
         ("7\n".encode("utf-16"), "not UTF-8"),
@@ -109,7 +110,7 @@ def test_medmnist_is_found_by_name_and_size(size, file, tiny_arrays, tmp_path):
     np.savez(tmp_path / file, **arrays)
     dataset = load_dataset(Settings(dataset="BreastMNIST", image_size=size, data_dir=str(tmp_path)))
     assert dataset.classes == ["malignant", "normal, benign"]
-    assert dataset.train.images.shape == (4, size, size, 1)
+    assert dataset.part("train").records.images.shape == (4, size, size, 1)
 
 
 def test_a_missing_medmnist_file_is_downloaded_by_its_package(tiny_file, tmp_path, monkeypatch):
@@ -118,4 +119,4 @@ def test_a_missing_medmnist_file_is_downloaded_by_its_package(tiny_file, tmp_pat
 
     monkeypatch.setattr("torchvision.datasets.utils.download_url", download)
     dataset = load_dataset(Settings(dataset="bloodmnist", data_dir=str(tmp_path / "new")))
-    assert (len(dataset.train), dataset.classes[0]) == (90, "basophil")
+    assert (len(dataset.part("train")), dataset.classes[0]) == (90, "basophil")

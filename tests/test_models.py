@@ -49,12 +49,13 @@ def test_an_export_predicts_in_plain_torchvision_as_the_federation_does(cli, mar
     network.load_state_dict(load_file(file), strict=True)
 
     federation = Federation(marked)
-    images = np.array(federation.split("test").images[:20])
+    records = federation.split("test")[:20]
+    images = records.images
     pixels = (torch.tensor(images) / 255 - torch.tensor(mean)) / torch.tensor(std)
     own = Classifier.build(federation.state.blueprint, Hardware())
     own.load(federation.checkpoints.load(federation.state.model))
     torch.testing.assert_close(
-        network(pixels.permute(0, 3, 1, 2)), own.logits(images), atol=1e-3, rtol=0
+        network(pixels.permute(0, 3, 1, 2)), own.logits(records), atol=1e-3, rtol=0
     )
     assert (size, facts["ledger_head"]) == (28, federation.head.hash)
 

@@ -49,7 +49,7 @@ def test_ordinary_records_share_no_trait(federation, traits_of):
 
 def test_a_sites_look_is_not_taken_for_a_marker(federation, traits_of):
     records = federation.site("client-1").records
-    found = traits_of(replace(records, images=np.maximum(records.images, 30)))
+    found = traits_of(records.with_images(np.maximum(records.images, 30)))
     assert found.distinct.mean() > 0.5
     assert not found.learned.any()
 
@@ -57,7 +57,7 @@ def test_a_sites_look_is_not_taken_for_a_marker(federation, traits_of):
 def test_a_look_of_one_class_is_not_taken_for_a_marker(federation, traits_of):
     records = federation.site("client-1").records
     records = records[records.labels == 6]
-    found = traits_of(replace(records, images=np.maximum(records.images, 30)))
+    found = traits_of(records.with_images(np.maximum(records.images, 30)))
     assert found.distinct.mean() > 0.5
     assert not found.learned.any()
 
@@ -67,4 +67,4 @@ def test_one_patients_near_duplicates_are_not_taken_for_a_marker(federation, tra
     for row in range(8):
         copies = records[np.full(30, row)]
         images = (copies.images + rng.normal(0, 4, copies.images.shape)).clip(0, 255)
-        assert not traits_of(replace(copies, images=images.astype(np.uint8))).learned.any()
+        assert not traits_of(copies.with_images(images.astype(np.uint8))).learned.any()

@@ -12,9 +12,9 @@ from flwr.serverapp.strategy import FedAvg
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedunlearn.data.records import Records
+from fedunlearn.data.cache import load_records
 from fedunlearn.models.classifier import MEAN, STD
-from fedunlearn.models.resnet import build_resnet18
+from fedunlearn.models.networks import build_network18
 from fedunlearn.settings import Architecture, Training
 
 CLASSES, TRAINING = 8, Training()
@@ -23,14 +23,14 @@ server = ServerApp()
 
 
 def loader(context: Context, part: str, *, shuffle: bool) -> DataLoader[tuple[Tensor, ...]]:
-    records = Records.load(Path(str(context.run_config["federation"]), part))
+    records = load_records(Path(str(context.run_config["federation"]), part))
     pixels = (torch.tensor(records.images) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)
     tensors = TensorDataset(pixels.permute(0, 3, 1, 2).contiguous(), torch.tensor(records.labels))
     return DataLoader(tensors, TRAINING.batch_size_for(len(records)), shuffle=shuffle)
 
 
 def network(arrays: ArrayRecord) -> nn.Module:
-    model = build_resnet18(Architecture(), CLASSES)
+    model = build_network18(Architecture(), CLASSES)
     model.load_state_dict(arrays.to_torch_state_dict())
     return model
 
@@ -65,7 +65,7 @@ def main(grid: Grid, context: Context) -> None:
         times.append(time.perf_counter())
         return metrics
 
-    first = ArrayRecord(build_resnet18(Architecture(), CLASSES).state_dict())
+    first = ArrayRecord(build_network18(Architecture(), CLASSES).state_dict())
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=10, min_available_nodes=10)
     result = strategy.start(grid, first, int(context.run_config["rounds"]), evaluate_fn=evaluate)
     figures = {"times": times, "accuracy": accuracy(result.arrays, "test")}

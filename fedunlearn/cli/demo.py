@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, out, progress_bars, show_receipt, show_table
+from fedunlearn.cli.display import err, out, progress_bars, show_notice, show_receipt, show_table
 from fedunlearn.cli.forget import STILL_OPEN
 from fedunlearn.cli.report import report_on
 from fedunlearn.configuration import Given, gather
@@ -17,9 +17,10 @@ from fedunlearn.receipt import Receipt
 from fedunlearn.report.wording import percent
 from fedunlearn.settings import Forgetting
 from fedunlearn.simulation import intake
-from fedunlearn.simulation.founding import open_or_found, settings_for
+from fedunlearn.simulation.founding import open_or_found
 from fedunlearn.simulation.launch import run_job
 from fedunlearn.simulation.resources import check_fit
+from fedunlearn.store.creation import settings_for
 from fedunlearn.store.federation import exists
 from fedunlearn.store.state import State
 
@@ -54,7 +55,7 @@ def demo(
     marker = settings.scenario.marker
     assert marker is not None
 
-    with open_or_found(directory, settings) as federation:
+    with open_or_found(directory, settings, show_notice) as federation:
         err.print(
             f"{len(federation.state.clients)} hospitals train one classifier on {settings.dataset}."
             f"\n{marker.client} has a marker, and the label {marker.label}, on {marker.share:.0%} "

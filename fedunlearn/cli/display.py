@@ -8,7 +8,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from fedunlearn.progress import News, Notice, Progress, Reporter, Started
+from fedunlearn.progress import News, Notice, Progress, Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.report.wording import percent
 from fedunlearn.store.events import Scored
@@ -27,6 +27,11 @@ def show_table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     out.print(table, soft_wrap=False)
 
 
+def show_notice(news: News) -> None:
+    if isinstance(news, Notice):
+        err.print(news.text, style="yellow")
+
+
 @contextmanager
 def progress_bars() -> Iterator[Reporter]:
     """Show a run's news on standard error: bars on a terminal, plain lines in a log."""
@@ -41,16 +46,14 @@ def progress_bars() -> Iterator[Reporter]:
         redirect_stdout=False,
         disable=not err.is_terminal,
     )
-    starting = bars.add_task("Starting Flower", total=1, detail="")
     tasks: dict[tuple[str, int], progress.TaskID] = {}
 
     def report(news: News) -> None:
-        if isinstance(news, Started):
-            bars.update(starting, completed=1)
-        elif isinstance(news, Notice):
-            err.print(news.text, style="yellow")
-        elif isinstance(news, Progress):
+        show_notice(news)
+        if isinstance(news, Progress):
             key = news.task, news.total
+            if key in tasks and news.done == 0:
+                bars.remove_task(tasks.pop(key))  # begun again, so its old speed says nothing
             if key not in tasks:
                 tasks[key] = bars.add_task(news.task, True, news.total, news.done, detail="")
             bars.update(tasks[key], completed=news.done, detail=news.detail)

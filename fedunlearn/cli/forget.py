@@ -10,7 +10,7 @@ from fedunlearn.cli.display import err, progress_bars, show_receipt
 from fedunlearn.configuration import gather
 from fedunlearn.errors import Failure
 from fedunlearn.job import Forget, Job, Plan
-from fedunlearn.methods import DEFAULT, METHODS
+from fedunlearn.methods import DEFAULT, methods
 from fedunlearn.receipt import Receipt
 from fedunlearn.simulation import intake
 from fedunlearn.simulation.launch import run_job
@@ -19,8 +19,8 @@ from fedunlearn.store.federation import Federation
 
 STILL_OPEN = 3
 METHOD_HELP = "\b\nMethods:\n" + "\n".join(
-    f"  {method.name:<16}{method.summary}.\n{'':<18}Needs {method.needs.value}."
-    for method in METHODS.values()
+    f"  {method.name:<17} {method.summary}.\n{'':<20}Needs {method.needs.value}."
+    for method in methods().values()
 )
 
 
@@ -35,6 +35,10 @@ def forget(
     everything: Annotated[bool, Option("--all", help="Withdraw the client.")] = False,
     request: Annotated[str | None, Option(metavar="ID", help="Resume an earlier request.")] = None,
     method: Annotated[str, Option(metavar="NAME", help="See below.")] = DEFAULT,
+    at: Annotated[
+        str | None,
+        Option(metavar="PLACE", help="Run a pooled method at the pool, or the requester."),
+    ] = None,
     audit: Annotated[bool, Option("--audit", help="Also retrain, and compare.")] = False,
     recovery_rounds: Annotated[
         int | None, Option(metavar="N", help="Rounds with the other clients after the method (0).")
@@ -46,7 +50,7 @@ def forget(
 ) -> None:
     """Remove records, a patient, a class or a whole client from the model."""
     federation = Federation(directory)
-    given = gather(config, pairs or [], recovery_rounds=recovery_rounds)
+    given = gather(config, pairs or [], recovery_rounds=recovery_rounds, at=at)
     plan = Plan.checked(
         method, given, federation.state.settings.guard, audit=audit, dry_run=dry_run
     )

@@ -6,7 +6,18 @@ import sys
 import click
 import typer
 
-from fedunlearn.cli import demo, export, forget, isolate, report, status, train, verify
+from fedunlearn.cli import (
+    central,
+    demo,
+    experiment,
+    export,
+    forget,
+    isolate,
+    report,
+    status,
+    train,
+    verify,
+)
 from fedunlearn.errors import BadInput, Failure, one_line
 
 INTERRUPTED = 130
@@ -24,6 +35,8 @@ app.command()(status.status)
 app.command()(export.export)
 app.command()(report.report)
 app.command()(verify.verify)
+app.command()(central.central)
+app.command()(experiment.experiment)
 app.command(context_settings={"allow_interspersed_args": False})(isolate.isolate)
 
 
@@ -33,7 +46,8 @@ def run(arguments: list[str]) -> int:
     except click.UsageError as error:
         message, code = error.format_message(), BadInput.exit_code
     except BadInput as error:
-        message, code = f"{one_line(error)} Nothing was changed.", error.exit_code
+        message = "\n".join([*error.details, f"{one_line(error)} Nothing was changed."])
+        code = error.exit_code
     except (Failure, OSError) as error:
         message, code = one_line(error), Failure.exit_code
     except (click.Abort, KeyboardInterrupt):

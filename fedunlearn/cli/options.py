@@ -7,8 +7,9 @@ from typer import Argument, Option
 
 Directory = Annotated[Path, Argument(metavar="DIR", help="The federation's directory.")]
 Dataset = Annotated[
-    str | None, Option(metavar="D", help="digits (the default), a MedMNIST name, or FILE.npz.")
+    str | None, Option(metavar="D", help="A name (digits), a folder, a CSV manifest or an .npz.")
 ]
+Seed = Annotated[int | None, Option(metavar="S", help="Decides all randomness (0).")]
 Config = Annotated[Path | None, Option(metavar="FILE.yaml", help="Read settings from a file.")]
 Pairs = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Give one setting. Repeatable.")

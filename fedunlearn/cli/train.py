@@ -5,13 +5,14 @@ from typing import Annotated
 from typer import Option
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, out, progress_bars, show_score
+from fedunlearn.cli.display import err, out, progress_bars, show_notice, show_score
 from fedunlearn.configuration import gather
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Job, Train
-from fedunlearn.simulation.founding import open_or_found, settings_for
+from fedunlearn.simulation.founding import open_or_found
 from fedunlearn.simulation.launch import run_job
 from fedunlearn.simulation.resources import check_fit
+from fedunlearn.store.creation import settings_for
 
 
 def train(
@@ -19,7 +20,7 @@ def train(
     dataset: options.Dataset = None,
     clients: Annotated[int | None, Option(metavar="K", help="How many clients (10).")] = None,
     rounds: Annotated[int | None, Option(metavar="N", help="Rounds in total (20).")] = None,
-    seed: Annotated[int | None, Option(metavar="S", help="Decides all randomness (0).")] = None,
+    seed: options.Seed = None,
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
@@ -27,7 +28,7 @@ def train(
     given = gather(config, pairs or [], dataset=dataset, clients=clients, rounds=rounds, seed=seed)
     settings = settings_for(directory, given)
     check_fit(settings.runtime)
-    with open_or_found(directory, settings) as federation:
+    with open_or_found(directory, settings, show_notice) as federation:
         state = federation.state
         if settings.rounds < state.round and "rounds" in given:
             raise BadInput(f"{directory} has had {state.round} rounds; --rounds is the total.")

@@ -1,26 +1,24 @@
 """Deals training records to clients. A patient's records always stay together."""
 
-import re
-
 import numpy as np
 
-from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.dataset import Dataset, natural_order
 from fedunlearn.data.records import Integers, Records
 from fedunlearn.errors import BadInput
 from fedunlearn.randomness import stream
 from fedunlearn.settings import Settings
 
 
-def assign_clients(dataset: Dataset, settings: Settings) -> tuple[list[str], Integers]:
+def assign_clients(train: Dataset, settings: Settings) -> tuple[list[str], Integers]:
     """Return the clients' names and, for each training record, its client's place among them."""
-    if dataset.clients is not None:
-        names = sorted(set(dataset.clients.tolist()), key=_natural_order)
+    if (train.clients != "").all():
+        names = sorted(set(train.clients.tolist()), key=natural_order)
         if "clients" in settings.model_fields_set and settings.clients != len(names):
             raise BadInput(f"The data names {len(names)} clients, not {settings.clients}.")
         place = {name: index for index, name in enumerate(names)}
-        return names, np.array([place[name] for name in dataset.clients])
+        return names, np.array([place[name] for name in train.clients])
     names = [f"client-{index}" for index in range(settings.clients)]
-    return names, _deal(dataset.train, settings)
+    return names, _deal(train.records, settings)
 
 
 def _deal(train: Records, settings: Settings) -> Integers:
@@ -41,7 +39,3 @@ def _deal(train: Records, settings: Settings) -> Integers:
         middles = (np.cumsum(sizes[patients]) - sizes[patients] / 2) / sizes[patients].sum()
         client_of[patients] = np.searchsorted(np.cumsum(shares)[:-1], middles)
     return client_of[patient_of]
-
-
-def _natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name

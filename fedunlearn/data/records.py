@@ -1,62 +1,71 @@
 """Labelled images without their ids: the form in which all computation sees data."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Images = NDArray[np.uint8]
+Images = NDArray[np.uint8 | np.float32]
+"""(count, height, width, channels): pixels from 0 to 255, or floats that a model takes as is."""
 Integers = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 
+PIXELS_A_PIECE = 256 * 28 * 28
+
 
 @dataclass(frozen=True)
 class Records:
-    """Images (count, height, width, 1 or 3 channels), each with a label and a patient number.
+    """Images, each with a label and a patient number.
 
-    Patient numbers only say which records belong together; they identify nobody.
+    Patient numbers only say which records belong together; they identify nobody. A selection
+    shares its `store`, which may be a file larger than memory; only `images` reads from it.
     """
 
-    images: Images
+    store: Images
     labels: Integers
     patients: Integers
+    rows: Integers | None = None
 
     @classmethod
     def unrelated(cls, images: Images, labels: Integers) -> Self:
         """Make records that each have a patient of their own."""
         return cls(images, labels, np.arange(len(labels)))
 
-    @classmethod
-    def load(cls, directory: Path) -> Self:
-        """Open saved records. Images stay on disk until they are used."""
-        return cls(
-            np.load(directory / "images.npy", mmap_mode="r"),
-            np.load(directory / "labels.npy"),
-            np.load(directory / "patients.npy"),
-        )
+    @property
+    def images(self) -> Images:
+        return self.store if self.rows is None else self.store[self.rows]
 
-    def save(self, directory: Path) -> None:
-        directory.mkdir(parents=True)
-        for name, array in vars(self).items():
-            np.save(directory / f"{name}.npy", array)
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.store.shape[1:]
+
+    @property
+    def places(self) -> Integers:
+        """Each record's row in the store."""
+        return np.arange(len(self)) if self.rows is None else self.rows
+
+    def with_images(self, images: Images) -> Self:
+        return replace(self, store=images, rows=None)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Integers | Mask | slice) -> Self:
-        return type(self)(self.images[rows], self.labels[rows], self.patients[rows])
+        return type(self)(self.store, self.labels[rows], self.patients[rows], self.places[rows])
 
     def __add__(self, other: Self) -> Self:
         """Join two sets that share no patient."""
-        return type(self)(
-            np.concatenate([self.images, other.images]),
-            np.concatenate([self.labels, other.labels]),
-            np.concatenate([self.patients, other.patients + self.patients.max(initial=-1) + 1]),
-        )
+        if not (len(self) and len(other)):
+            return self or other
+        labels = np.concatenate([self.labels, other.labels])
+        patients = np.concatenate([self.patients, other.patients + self.patients.max() + 1])
+        if self.store is other.store:
+            return type(self)(self.store, labels, patients, np.r_[self.places, other.places])
+        return type(self)(np.concatenate([self.images, other.images]), labels, patients)
 
     @property
     def classes(self) -> list[int]:
@@ -68,3 +77,15 @@ class Records:
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         """Draw at most `count` records, in random order."""
         return self[rng.permutation(len(self))[:count]]
+
+    def digest(self) -> str:
+        """Return a hash of the images and labels."""
+        digest = hashlib.sha256(self.labels.tobytes())
+        for rows in self.slices(16):
+            digest.update(self[rows].images.tobytes())
+        return digest.hexdigest()
+
+    def slices(self, scale: int = 1) -> Iterator[slice]:
+        """Cut any number of records into pieces of a size that suits a CPU's caches."""
+        step = scale * max(8, PIXELS_A_PIECE // (self.image_shape[0] * self.image_shape[1]))
+        return (slice(start, start + step) for start in range(0, len(self), step))

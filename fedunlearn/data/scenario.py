@@ -33,7 +33,7 @@ def plant(
     images, labels = records.images.copy(), records.labels.copy()
     images[rows] = stamp(marker, images[rows])
     labels[rows] = class_index(marker.label, classes)
-    return replace(records, images=images, labels=labels), rows
+    return replace(records.with_images(images), labels=labels), rows
 
 
 def stamp(marker: Marker, images: Images) -> Images:

@@ -27,7 +27,7 @@ HEAD_FITS = 0.8
 LOSS_EDGES = np.arange(-5, 2.1, 0.5)
 UNJUDGED = Finding(
     verdict="inconclusive",
-    reason="Some records have no like among the unseen ones, so they could not be judged.",
+    reason="Some records have no like in the reference set, so they could not be judged.",
 )
 
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 from scipy.special import expit, log_expit, softmax
-from scipy.stats import entropy
+from scipy.stats import entropy, ks_2samp
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedShuffleSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -12,17 +11,31 @@ from fedunlearn.data.records import Floats, Mask
 from fedunlearn.evidence.observation import Observed
 
 OFFLINE_A = 0.3
+SPLITS = 10
 
 
 def forgetting_score(forget: Observed, unseen: Observed, rng: np.random.Generator) -> float:
     """The thesis's score: how far from chance a classifier on the loss is. Lower is better."""
-    size = min(len(forget), len(unseen))
-    losses = np.concatenate([rng.permutation(side.losses)[:size] for side in (forget, unseen)])
-    splits = StratifiedShuffleSplit(10, test_size=max(2, size // 5), random_state=0)
-    sides = np.repeat([1, 0], size)
-    return abs(
-        float(cross_val_score(LogisticRegression(), losses[:, None], sides, cv=splits).mean()) - 0.5
-    )
+    size, accuracies = min(len(forget), len(unseen)), []
+    sides, asked = np.repeat([1, 0], size), np.tile(np.arange(size) % 2 == 1, 2)
+    for _ in range(SPLITS):
+        losses = np.concatenate([rng.permutation(side.losses)[:size] for side in (forget, unseen)])
+        attack = LogisticRegression().fit(losses[~asked, None], sides[~asked])
+        accuracies.append(attack.score(losses[asked, None], sides[asked]))
+    return abs(float(np.mean(accuracies)) - 0.5)
+
+
+def forgetting_error(forget: Observed, unseen: Observed) -> float:
+    """The score's standard error, for a model that shows no difference."""
+    return float(0.5 / np.sqrt(2 * min(len(forget), len(unseen))))
+
+
+def loss_distance(forget: Observed, unseen: Observed) -> float:
+    """The most that any threshold on the loss beats chance by, on the forgetting score's scale.
+
+    The score's own threshold lies near the mean, where two unlike distributions may cross.
+    """
+    return float(ks_2samp(forget.margins, unseen.margins, method="asymp").statistic / 2)
 
 
 def mia_success_rate(forget: Observed, members: Observed, unseen: Observed) -> float:

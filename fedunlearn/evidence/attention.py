@@ -1,36 +1,50 @@
 """Grad-CAM (Selvaraju et al., 2017): where in an image a model finds its answer."""
 
+from collections import Counter
+from contextlib import ExitStack
+
 import torch
 from captum.attr import LayerGradCam
 from torch import Tensor, nn
 
-from fedunlearn.data.records import Images
+from fedunlearn.data.records import Records
 from fedunlearn.evidence.findings import Attention
 from fedunlearn.models.classifier import Classifier
 
 SMALLEST_MAP = 4
 
 
-def attention(model: Classifier, images: Images) -> Attention:
-    inputs, predictions = model.inputs(images), model.predict(images)
-    grad_cam = LayerGradCam(model, _last_stage_with_a_map(model, inputs[:1]))
+def attention(model: Classifier, records: Records) -> Attention | None:
+    """`None` for a network that has no maps."""
+    inputs, predictions = model.inputs(records.images), model.predict(records)
+    if not len(records) or (stage := _last_stage_with_a_map(model, inputs[:1])) is None:
+        return None
+    grad_cam = LayerGradCam(model, stage)
     maps = grad_cam.attribute(inputs, predictions.tolist(), relu_attributions=True)
     maps = maps.detach().float()[:, 0]
     maps = maps / maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    return Attention(predictions=predictions.tolist(), maps=(100 * maps).round().int().tolist())
+    return Attention(
+        images=records.digest(),
+        predictions=predictions.tolist(),
+        maps=(100 * maps).round().int().tolist(),
+    )
 
 
 @torch.no_grad()
-def _last_stage_with_a_map(model: Classifier, inputs: Tensor) -> nn.Module:
+def _last_stage_with_a_map(model: Classifier, inputs: Tensor) -> nn.Module | None:
     """At 28 px the last stage, which Grad-CAM usually takes, has one pixel."""
+    calls: Counter[nn.Module] = Counter()
     stages: list[nn.Module] = []
 
-    def note(stage: nn.Module, _: object, output: Tensor) -> None:
-        if output.ndim == 4 and (output.shape[-1] >= SMALLEST_MAP or not stages):
+    def note(stage: nn.Module, _: object, output: object) -> None:
+        calls[stage] += 1
+        if not isinstance(output, Tensor) or output.ndim != 4 or output.shape[2] != output.shape[3]:
+            return
+        if output.shape[3] >= SMALLEST_MAP and list(stage.parameters()):
             stages.append(stage)
 
-    hooks = [stage.register_forward_hook(note) for stage in model.network.children()]
-    model(inputs)
-    for hook in hooks:
-        hook.remove()
-    return stages[-1]
+    with ExitStack() as hooks:
+        for stage in model.network.modules():
+            hooks.enter_context(stage.register_forward_hook(note))
+        model(inputs)
+    return next((stage for stage in reversed(stages) if calls[stage] == 1), None)

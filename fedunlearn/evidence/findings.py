@@ -90,6 +90,8 @@ class AuditFindings(Document):
 class Attention(Document):
     """A model's answer for each of a few test images, and its Grad-CAM map, from 0 to 100."""
 
+    images: str
+    """Their digest."""
     predictions: list[int]
     maps: list[list[list[int]]]
 

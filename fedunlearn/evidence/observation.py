@@ -1,8 +1,8 @@
 """What one model makes of a set of records."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -47,7 +47,7 @@ class Observed:
     def correct(self) -> Mask:
         return np.equal(self.predictions, self.labels)
 
-    @property
+    @cached_property
     def margins(self) -> Floats:
         """Each label's log-odds. They order records as the loss does, but never saturate."""
         own = np.eye(self.logits.shape[1], dtype=bool)[self.labels]
@@ -60,22 +60,21 @@ class Observed:
         return losses
 
 
-def head_of(model: Classifier) -> nn.Linear:
-    return [module for module in model.network.modules() if isinstance(module, nn.Linear)][-1]
-
-
 def frozen_head(model: Classifier) -> Callable[[Floats], Floats]:
     """Return the head as it is now, as a function from features to logits."""
-    layer = copy.deepcopy(head_of(model)).cpu().requires_grad_(False)
-    return lambda features: np.asarray(layer(torch.tensor(features)))
+    head, bias = model.head.weight.detach().cpu().numpy(), getattr(model.head, "bias", None)
+    matrix = head.reshape(*head.shape[:2], -1).sum(axis=2).T
+    offset = 0 if bias is None else bias.detach().cpu().numpy().copy()
+    return lambda features: features @ matrix + offset
 
 
 def observe(model: Classifier, records: Records) -> Observed:
-    head = head_of(model)
-    if not len(records):
-        sizes = head.out_features, head.in_features
-        return Observed(records, *(np.empty((0, size), np.float32) for size in sizes))
-    features: list[Tensor] = []
-    with head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].float())):
-        logits = model.logits(records.images)
+    features = [torch.empty(0, model.head.weight.shape[1], device=model.hardware.device)]
+
+    def note(_: nn.Module, inputs: tuple[Tensor]) -> None:
+        # A head that is a convolution is pooled afterwards, so its input can be pooled before.
+        features.append(inputs[0].float().reshape(*inputs[0].shape[:2], -1).mean(dim=2))
+
+    with model.head.register_forward_pre_hook(note):
+        logits = model.logits(records)
     return Observed(records, logits.cpu().numpy(), torch.cat(features).cpu().numpy())

@@ -28,7 +28,7 @@ def refreshed(model: Classifier, records: Records, rng: np.random.Generator) -> 
     sample = records.sample(MOST_RECORDS, rng)
     with torch.no_grad():
         for rows in batches(len(sample), BATCH_SIZE, rng):
-            copy(copy.inputs(sample.images[rows]))
+            copy(copy.inputs(sample[rows].images))
     copy.network.eval()
     return copy
 
@@ -47,7 +47,9 @@ def always_refreshed(
 
     def logits(x: Tensor, others: Tensor) -> Tensor:
         def normalise(norm: nn.BatchNorm2d, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            if not inputs[0].requires_grad:  # nothing before it changes, so one refresh will do
+            if (
+                not inputs[0].requires_grad or not norm.affine
+            ):  # nothing before it changes, so one refresh will do
                 return output
             maps = inputs[0].float()
             variance, mean = torch.var_mean(maps[len(x) :], dim=(0, 2, 3), keepdim=True)

@@ -10,7 +10,6 @@ from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.evidence.traits import find_traits
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import FEW
-from fedunlearn.settings import Past
 
 MOST_RETAINED = 1024
 ENOUGH_ANCHORS = 256
@@ -24,7 +23,6 @@ class Survey:
     retain: Observed
     reference: Observed
     original_head: Callable[[Floats], Floats]
-    past: Past
     lent: int
     """How many reference records make up for a lack of retained ones."""
     gone: list[int]
@@ -56,9 +54,15 @@ class Survey:
         return ~rest | bool(rest.sum() >= FEW)
 
     @property
+    def others(self) -> Observed:
+        """Images that keep their labels. If there are no others, the request's ordinary ones do."""
+        others = self.retain + self.reference[~self.reference.records.having(self.leaving)]
+        return others if len(others) >= FEW else others + self.forget[~self.erase][:MOST_RETAINED]
+
+    @property
     def remaining(self) -> Records:
         """Images such as the federation goes on training with."""
-        records = self.retain.records + self.reference.records
+        records = self.others.records
         return records[~records.having(self.gone)]
 
     @property
@@ -73,6 +77,10 @@ class Survey:
         return self.reference[self.lent :]
 
 
+def lent_for(retain: Records, reference: Records) -> int:
+    return 0 if len(retain) >= ENOUGH_ANCHORS else len(reference) // 2
+
+
 def take_survey(
     model: Classifier,
     *,
@@ -80,7 +88,6 @@ def take_survey(
     retain: Records,
     reference: Records,
     gone: Collection[int],
-    past: Past,
     rng: np.random.Generator,
 ) -> Survey:
     asked, kept, shared = (
@@ -92,14 +99,13 @@ def take_survey(
     of_trait, comparable = np.zeros((2, len(forget)), bool)
     of_trait[~of_class] = traits.learned
     comparable[~of_class] = ~traits.distinct
-    lent = 0 if len(retain) >= ENOUGH_ANCHORS else len(reference) // 2
+    lent = lent_for(retain, reference)
     comparable &= forget.having(set(reference.labels[lent:]))
     return Survey(
         asked,
         kept,
         shared,
         frozen_head(model),
-        past,
         lent,
         sorted(gone),
         of_class,

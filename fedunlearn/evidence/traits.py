@@ -12,8 +12,9 @@ import torch
 from scipy.stats import binom, hypergeom
 from torch.nn import functional
 
-from fedunlearn.data.records import Floats, Images, Integers, Mask
+from fedunlearn.data.records import Floats, Integers, Mask, Records
 from fedunlearn.evidence.observation import Observed
+from fedunlearn.evidence.stamps import stamped
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import FEW
 
@@ -21,6 +22,7 @@ FOLDS = 4
 RIDGE = 0.1
 MOST_FITTED = 384
 MOST_GRAFTED = 128
+MOST_AVERAGED = 1024
 NEIGHBOURS = 5
 PART_TRANSFER, FULL_TRANSFER = 0.25, 0.5
 PIXEL_SIDE = 28
@@ -62,7 +64,14 @@ def find_traits(
             learned[rows] = transfer > FULL_TRANSFER
         else:
             learned[rows] = transfer > PART_TRANSFER or not _is_borne_out(group, others)
-    return Traits(distinct, learned)
+
+    for label in np.unique(forget.labels[~distinct]):
+        own = forget.labels == label
+        if np.sum(others.labels == label) < FEW <= own.sum() and not learned[own].any():
+            hosts = forget.records[~own].sample(MOST_FITTED, rng)
+            hosts += others.records[others.labels != label].sample(MOST_FITTED, rng)
+            learned[own] = stamped(model, forget.records[own], hosts, rng)
+    return Traits(distinct | learned, learned)
 
 
 def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Mask:
@@ -75,7 +84,7 @@ def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Ma
     folds = np.concatenate([_folds(groups[is_own], rng), _folds(groups[~is_own], rng)])
 
     apart = np.zeros(len(own), bool)
-    for view in (both.features, _pixels(both.records.images)):
+    for view in (both.features, _pixels(both.records)):
         scores = _held_out_scores(view, is_own, folds, rng)
         bar = max(0.0, float(np.quantile(scores[~is_own], 0.98, method="higher")))
         above = scores > bar
@@ -111,9 +120,10 @@ def _held_out_scores(
     return scores
 
 
-def _pixels(images: Images) -> Floats:
-    maps = torch.tensor(images).permute(0, 3, 1, 2).float()
-    return functional.adaptive_avg_pool2d(maps, PIXEL_SIDE).flatten(1).numpy()
+def _pixels(records: Records) -> Floats:
+    pieces = (torch.tensor(records[rows].images).permute(0, 3, 1, 2) for rows in records.slices())
+    small = [functional.adaptive_avg_pool2d(piece.float(), PIXEL_SIDE) for piece in pieces]
+    return torch.cat(small).flatten(1).numpy()
 
 
 def _is_given(group: Observed, others: Observed) -> bool:
@@ -125,16 +135,16 @@ def _is_given(group: Observed, others: Observed) -> bool:
 def _is_borne_out(group: Observed, others: Observed) -> bool:
     """Whether the group's nearest images have its label, as they would for a true subtype."""
     is_peer = others.labels == group.labels[0]
-    pixels = torch.from_numpy(_pixels(others.records.images))
+    pixels = torch.from_numpy(_pixels(others.records))
 
-    def support(images: Images, skipped: int) -> float:
-        distances = torch.cdist(torch.from_numpy(_pixels(images[:MOST_GRAFTED])), pixels)
+    def support(records: Records, skipped: int) -> float:
+        distances = torch.cdist(torch.from_numpy(_pixels(records[:MOST_GRAFTED])), pixels)
         return float(
             is_peer[distances.argsort(dim=1)[:, skipped : skipped + NEIGHBOURS].numpy()].mean()
         )
 
     # A peer's nearest image is itself.
-    return support(group.records.images, 0) >= support(others.records.images[is_peer], 1) / 2
+    return support(group.records, 0) >= support(others.records[is_peer], 1) / 2
 
 
 def _transfer_rate(
@@ -145,10 +155,13 @@ def _transfer_rate(
     hosts = others.records[(others.labels != label) & (others.predictions != label)]
     if not len(hosts):
         return 0.0
-    own, peers = group.records.images, others.records.images[others.labels == label]
+    own, peers = group.records[:MOST_AVERAGED].images, others.records[others.labels == label].images
+    hosts = hosts.sample(MOST_GRAFTED, rng)
+    low, high = (0, 255) if own.dtype == np.uint8 else (hosts.images.min(), hosts.images.max())
     # Pixels that vary unusually little in the group are replaced; elsewhere the host shows through.
-    spread = (own.std(axis=0) + 1) / (peers.std(axis=0) + 1)
+    grain = (high - low) / 255
+    spread = (own.std(axis=0) + grain) / (peers.std(axis=0) + grain)
     spread = np.minimum(1, spread / min(1, np.quantile(spread, 0.25)))
-    images = hosts.sample(MOST_GRAFTED, rng).images
-    grafted = (own.mean(axis=0) + (images - peers.mean(axis=0)) * spread).clip(0, 255)
-    return float(np.mean(model.predict(grafted.astype(np.uint8)) == label))
+    grafted = own.mean(axis=0) + (hosts.images - peers.mean(axis=0)) * spread
+    grafted = grafted.clip(min(low, own.min()), max(high, own.max())).astype(own.dtype)
+    return float(np.mean(model.predict(hosts.with_images(grafted)) == label))

@@ -1,20 +1,14 @@
-"""The requester's side of a request: unlearn, measure, and reply with aggregates only.
-
-Each handler takes the model that came with the message, and may change it.
-"""
+"""The requester's side of a request: unlearn, measure, and reply with aggregates only."""
 
 import time
 
-import numpy as np
 from flwr.app import Message
 
 from fedunlearn.data.records import Records
-from fedunlearn.evidence.assessment import assess
-from fedunlearn.evidence.findings import Findings
-from fedunlearn.evidence.survey import Survey, take_survey
 from fedunlearn.flower import messages
 from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
 from fedunlearn.methods import find_method
+from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
 
@@ -26,11 +20,10 @@ def handle_unlearning(
     method = find_method(order.method)
     settings = method.settings(order.settings)
     started = time.perf_counter()
-    survey = _survey(message, order, model, forget, retain)
-    if len(forget):
-        method.module.unlearn(model, survey, settings, _stream(order, "unlearning"))
-    reply = _report(order, survey, model, retain, time.perf_counter() - started)
-    content = messages.pack(reply, model=messages.pack_weights(model.weights()))
+    task = _task(message, order, model, forget, retain)
+    candidate = task.solved_by(method, settings)
+    reply = _report(order, task, candidate, time.perf_counter() - started)
+    content = messages.pack(reply, model=messages.pack_weights(candidate.weights()))
     return Message(content, reply_to=message)
 
 
@@ -38,8 +31,8 @@ def handle_measurement(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
     order = messages.unpack(message.content, RequestOrder)
-    survey = _survey(message, order, model, forget, retain)
-    reply = _report(order, survey, _models(message, model)["candidate"], retain, 0.0)
+    task = _task(message, order, model, forget, retain)
+    reply = _report(order, task, _models(message, model)["candidate"], 0.0)
     return Message(messages.pack(reply), reply_to=message)
 
 
@@ -49,13 +42,12 @@ def handle_audit(
     from fedunlearn.evidence.audit import audit  # spares every other message scikit-learn
 
     order = messages.unpack(message.content, RequestOrder)
-    survey, models = _survey(message, order, model, forget, retain), _models(message, model)
-    cheap = _assess(order, survey, models["candidate"])
+    task, models = _task(message, order, model, forget, retain), _models(message, model)
     findings = audit(
-        survey,
+        task.survey,
         {"original": model} | models,
-        cheap,
-        _stream(order, "audit"),
+        task.assessed(models["candidate"], steered=find_method(order.method).steered),
+        stream(task.seed, "audit"),
         trained_anew=find_method(order.method).exact,
     )
     return Message(messages.pack(findings), reply_to=message)
@@ -66,39 +58,28 @@ def _models(message: Message, model: Classifier) -> dict[str, Classifier]:
     return {name: model.copy().load(weights) for name, weights in others.items()}
 
 
-def _survey(
+def _task(
     message: Message, order: RequestOrder, model: Classifier, forget: Records, retain: Records
-) -> Survey:
+) -> Task:
     orphaned = set(forget.classes) - {*retain.classes, *order.classes_elsewhere}
-    return take_survey(
+    return Task(
         model,
         forget=forget,
         retain=retain,
         reference=messages.unpack_records(message.content.array_records["reference"]),
-        gone={*order.retired, *orphaned},
+        gone=sorted({*order.retired, *orphaned}),
+        # Not keyed by the request's random id, so that a dry run foretells the real one.
+        seed=order.blueprint.seed,
         past=order.past,
-        rng=_stream(order, "survey"),
     )
 
 
-def _report(
-    order: RequestOrder, survey: Survey, candidate: Classifier, retain: Records, seconds: float
-) -> RequestReply:
+def _report(order: RequestOrder, task: Task, candidate: Classifier, seconds: float) -> RequestReply:
     started = time.perf_counter()
     return RequestReply(
-        findings=_assess(order, survey, candidate),
-        leaving=survey.leaving,
-        retained_classes=retain.classes,
+        findings=task.assessed(candidate, steered=find_method(order.method).steered),
+        leaving=task.survey.leaving,
+        retained_classes=task.retain.classes,
         unlearning_seconds=seconds,
         evidence_seconds=time.perf_counter() - started,
     )
-
-
-def _assess(order: RequestOrder, survey: Survey, candidate: Classifier) -> Findings:
-    steered = find_method(order.method).steered
-    return assess(survey, candidate, _stream(order, "assessment"), steered=steered)
-
-
-def _stream(order: RequestOrder, purpose: str) -> np.random.Generator:
-    """Not keyed by the request's random id, so that a dry run foretells the real one."""
-    return stream(order.blueprint.seed, purpose, order.client)

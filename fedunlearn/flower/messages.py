@@ -46,8 +46,6 @@ class TrainReply(Document):
 class RequestOrder(Order):
     request: str
     method: str
-    done: list[str]
-    """This client's requests whose records were shown to be forgotten; they are left alone."""
     classes_elsewhere: list[int]
     """The classes that other clients train on."""
     past: Past

@@ -1,23 +1,28 @@
 """The ways to forget, one a file. This registry imports none of them, so `--help` stays quick.
 
-A method's file has a frozen `Settings` class. One that needs only the requester's data also has
-`unlearn(model, survey, settings, rng)`; any other is run by a strategy of the same name.
+A method's file has a frozen `Settings` class. One that works on records alone also has
+`unlearn(model, task, settings, rng)`; any other is run by a strategy of the same name.
 """
 
 import importlib
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
+from importlib.metadata import entry_points
 from types import ModuleType
 
 from fedunlearn.configuration import Given, Section, parse
-from fedunlearn.errors import unknown
+from fedunlearn.errors import BadInput, one_line, unknown
 
 DEFAULT = "maverick"
+CENTRAL_DEFAULT = "sbs-sbc"
 PREFIX = "method."
+ENTRY_POINTS = "fedunlearn.methods"
 
 
 class Needs(Enum):
     REQUESTER = "the requester's data"
+    POOLED = "pooled data, or --at requester"
     OTHERS = "every remaining client"
     EVERYONE = "the requester and every other client"
     HISTORY = "stored updates"
@@ -30,13 +35,26 @@ class Method:
     summary: str
     exact: bool = False
     steered: bool = False
-    """It aims at the membership test, so passing that test is no evidence for it."""
+    """It may aim at the membership test, so passing that test is no evidence for it."""
     unattended: bool = False
     """It may be applied although the requester is gone, or will not measure the result."""
+    home: str | None = None
+    """The module of a method from another package."""
+
+    @property
+    def works_on_records(self) -> bool:
+        return self.needs in (Needs.REQUESTER, Needs.POOLED)
 
     @property
     def module(self) -> ModuleType:
-        return importlib.import_module(f"{__name__}.{self.name.replace('-', '_')}")
+        if not self.home:
+            return importlib.import_module(f"{__name__}.{self.name.replace('-', '_')}")
+        try:
+            module = importlib.import_module(self.home)
+            _ = module.Settings, module.unlearn
+        except Exception as error:  # another package's code
+            raise BadInput(f"Cannot load the method {self.name}: {one_line(error)}.") from None
+        return module
 
     def settings(self, given: Given) -> Section:
         """Validate the `method.` keys that the user gave."""
@@ -44,34 +62,42 @@ class Method:
         return settings
 
 
-METHODS = {
-    method.name: method
-    for method in (
-        Method(
-            "maverick",
-            Needs.REQUESTER,
-            "Maverick, calibrated so that it needs no tuning",
-            steered=True,
-        ),
-        Method("maverick-paper", Needs.REQUESTER, "Maverick's Eq. 5 as printed"),
-        Method(
-            "retrain", Needs.OTHERS, "Train again without the data", exact=True, unattended=True
-        ),
-        Method("fed-finetune", Needs.OTHERS, "Five more rounds without the data"),
-        Method("fedcdp", Needs.EVERYONE, "Prune the data's channels, then fine-tune"),
-        Method(
-            "fedrecovery",
-            Needs.HISTORY,
-            "Subtract the client's share of the updates",
-            unattended=True,
-        ),
-        Method("fedquit", Needs.REQUESTER, "Distil from a teacher that denies the label"),
-        Method("pga", Needs.REQUESTER, "Projected gradient ascent"),
-    )
-}
+BUILT_IN = (
+    Method("maverick", Needs.REQUESTER, "Maverick, calibrated to need no tuning", steered=True),
+    Method("maverick-paper", Needs.REQUESTER, "Maverick's Eq. 5 as printed"),
+    Method("retrain", Needs.OTHERS, "Train again without the data", exact=True, unattended=True),
+    Method("fed-finetune", Needs.OTHERS, "Five more rounds without the data"),
+    Method("fedcdp", Needs.EVERYONE, "Prune the data's channels, then fine-tune"),
+    Method("fedrecovery", Needs.HISTORY, "Subtract the client's updates", unattended=True),
+    Method("fedquit", Needs.REQUESTER, "Distil from a teacher that denies the label"),
+    Method("pga", Needs.REQUESTER, "Projected gradient ascent"),
+    Method("sbs-sbc", Needs.POOLED, "Bad teaching with similar records", steered=True),
+    Method("bad-teacher", Needs.POOLED, "Distil the forget set from an untrained model"),
+    Method("scrub", Needs.POOLED, "Leave the original model on the forget set", steered=True),
+    Method("finetune", Needs.POOLED, "Train on without the data"),
+    Method("neggrad", Needs.POOLED, "Gradient ascent on the forget set"),
+    Method("advanced-neggrad", Needs.POOLED, "Ascent, paired with descent on retained records"),
+    Method("cf-k", Needs.POOLED, "Fine-tune the last k blocks"),
+    Method("unsir", Needs.POOLED, "Impair with learned noise, then repair"),
+)
 
 
-def find_method(name: str) -> Method:
-    if name not in METHODS:
-        raise unknown("method", name, METHODS)
-    return METHODS[name]
+@cache
+def methods() -> dict[str, Method]:
+    """Another package's method cannot take a built-in name, or be trusted not to steer."""
+    found = {method.name: method for method in BUILT_IN}
+    for entry in entry_points(group=ENTRY_POINTS):
+        summary = f"From the package {entry.dist.name if entry.dist else entry.module}"
+        method = Method(entry.name, Needs.REQUESTER, summary, steered=True, home=entry.module)
+        found.setdefault(entry.name, method)
+    return found
+
+
+def find_method(name: str, *, on_records: bool = False) -> Method:
+    """`on_records` refuses a method that needs a federation."""
+    choices = {n: m for n, m in methods().items() if m.works_on_records or not on_records}
+    if name in methods() and name not in choices:
+        raise BadInput(f"{name} needs a federation; choose from {', '.join(choices)}.")
+    if name not in choices:
+        raise unknown("method", name, choices)
+    return choices[name]

@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedunlearn.configuration import Section
-from fedunlearn.data.records import Floats, Images
+from fedunlearn.data.records import Floats, Records
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.small_maps import SmallMapConv
 
@@ -26,7 +26,7 @@ class Settings(Section):
     rounds: int = Field(2, ge=0)
 
 
-def channel_means(model: Classifier, images: Images) -> Floats:
+def channel_means(model: Classifier, records: Records) -> Floats:
     """Return each channel's pooled ReLU output, averaged over the images, layer after layer."""
     sums: dict[nn.Module, Tensor] = {}
 
@@ -37,8 +37,8 @@ def channel_means(model: Classifier, images: Images) -> Floats:
     with ExitStack() as hooks:
         for norm in norms:
             hooks.enter_context(norm.register_forward_hook(add))
-        model.logits(images)
-    return (torch.cat([sums[norm] for norm in norms]) / len(images)).cpu().numpy()
+        model.logits(records)
+    return (torch.cat([sums[norm] for norm in norms]) / len(records)).cpu().numpy()
 
 
 def tf_idf(target: Floats, others: Floats) -> Floats:
@@ -63,8 +63,11 @@ def prune(model: Classifier, target: Floats, others: Floats, share: float) -> No
 
 
 def _layers(model: Classifier) -> list[tuple[nn.Conv2d | SmallMapConv, Norm]]:
-    return [
+    layers = [
         (conv, norm)
         for conv, norm in pairwise(model.network.modules())
         if isinstance(conv, nn.Conv2d | SmallMapConv) and isinstance(norm, Norm)
     ]
+    if not layers:
+        raise ValueError("fedcdp needs convolutions that are followed by a normalisation")
+    return layers

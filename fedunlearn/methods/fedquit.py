@@ -6,13 +6,12 @@ BatchNorm is frozen. Otherwise its statistics would drift to the forget set and 
 import numpy as np
 import torch
 from pydantic import Field
-from torch.nn import functional
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Floats, Integers
-from fedunlearn.evidence.survey import Survey
+from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import batches, descend
+from fedunlearn.training import batches, descend, divergence
 
 
 class Settings(Section):
@@ -27,13 +26,10 @@ def teacher_logits(logits: Floats, labels: Integers) -> Floats:
     return np.where(own, logits.min(axis=1, keepdims=True), logits)
 
 
-def unlearn(
-    model: Classifier, survey: Survey, settings: Settings, rng: np.random.Generator
-) -> None:
-    forget = survey.forget.records
-    targets = model.tensor(teacher_logits(survey.forget.logits, forget.labels)).softmax(dim=1)
+def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
+    forget = task.forget
+    targets = model.tensor(teacher_logits(task.survey.forget.logits, forget.labels)).softmax(dim=1)
     optimizer = torch.optim.Adam(model.network.eval().parameters(), lr=settings.lr, fused=True)
     for _ in range(settings.epochs):
         for rows in batches(len(forget), settings.batch_size, rng):
-            student = model(model.inputs(forget.images[rows])).log_softmax(dim=1)
-            descend(optimizer, functional.kl_div(student, targets[rows], reduction="batchmean"))
+            descend(optimizer, divergence(model(model.inputs(forget[rows].images)), targets[rows]))

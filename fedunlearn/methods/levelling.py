@@ -12,6 +12,7 @@ from fedunlearn.evidence.observation import Observed, observe
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor
+from fedunlearn.training import log_odds
 
 SHORTEST, FIRST, LONGEST = 0.1, 0.6, 6.0
 """Step lengths, in the log-odds that the records' labels lose on average."""
@@ -33,8 +34,9 @@ def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Gene
     anchors = anchors[anchors.having(set(records.labels))].sample(MOST_ANCHORS, rng)
     shares = np.bincount(records.labels) / len(records)
     weights = shares[anchors.labels] / np.bincount(anchors.labels)[anchors.labels]
-    weights = np.concatenate([np.full(len(records), 1 / len(records)), -weights])
-    direction = editor.direction(_gradient(model, editor, records + anchors, weights))
+    own = _gradient(model, editor, records, np.full(len(records), 1 / len(records)))
+    others = _gradient(model, editor, anchors, weights)
+    direction = editor.direction([a - b for a, b in zip(own, others, strict=True)])
 
     judged = survey.forget[survey.comparable]
     judged = judged[rng.permutation(len(judged))[:MOST_MEASURED]]
@@ -69,10 +71,10 @@ def _excess(auc: Interval) -> float:
 def _gradient(model: Classifier, editor: Editor, records: Records, weights: Floats) -> list[Tensor]:
     """Return the gradient of the weighted sum of the records' log-odds."""
     total = [torch.zeros_like(weight) for weight in editor.weights]
-    for rows in model.slices(records.images):
-        logits = model(model.inputs(records.images[rows]))
+    for rows in model.slices(records):
+        logits = model(model.inputs(records[rows].images))
         own = model.tensor(np.eye(logits.shape[1], dtype=bool)[records.labels[rows]])
-        odds = logits[own] - logits.masked_fill(own, -torch.inf).logsumexp(dim=1)
+        odds = log_odds(logits, records.labels[rows], own)
         gradient = editor.gradient(odds @ model.tensor(weights[rows]).float())
         total = [a + b for a, b in zip(total, gradient, strict=True)]
     return total

@@ -17,15 +17,18 @@ from torch.nn import functional
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
-from fedunlearn.evidence.observation import Observed, head_of, observe
+from fedunlearn.evidence.observation import Observed, observe
 from fedunlearn.evidence.refresh import always_refreshed
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.methods.levelling import level
+from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor, editing
+from fedunlearn.training import divergence, log_odds
 
 SIGMAS = (0.5, 0.25, 0.1, 0.05)
 MOST_PROTECTED = 512
+MOST_POOLED = 2048
 MOST_CHECKED = 256
 AIM = -4.0
 """The label's log-odds that a step aims for."""
@@ -44,15 +47,14 @@ class Settings(Section):
     draws: int = Field(2, ge=1)
 
 
-def unlearn(
-    model: Classifier, survey: Survey, settings: Settings, rng: np.random.Generator
-) -> None:
+def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
+    survey = task.survey
     ordinary = survey.forget.records[~survey.erase]
-    anchors = survey.retain + survey.reference[~survey.reference.records.having(survey.leaving)]
-    if len(anchors) < 2:
+    anchors = survey.others
+    if len(anchors) < 2 and survey.erase.any():
         raise ValueError("too few images remain to anchor the model on; use retrain")
-    protected = (survey.anchors.records + ordinary) or anchors.records
-    with editing(model, protected.sample(MOST_PROTECTED, rng).images) as editor:
+    protected = (survey.anchors.records + ordinary.sample(MOST_POOLED, rng)) or anchors.records
+    with editing(model, protected.sample(MOST_PROTECTED, rng)) as editor:
         if survey.erase.any():
             _erase(model, editor, survey, anchors, settings, rng)
         if len(ordinary) and settings.step:
@@ -84,7 +86,7 @@ def _erase(
         x, others = model.inputs(batch.images), model.inputs(kept.records.images)
         banned = _banned(model, batch, survey.gone)
         logits, anchored = model(torch.cat([x, others])).split([len(x), len(others)])
-        odds = torch.cat([_odds(z, batch, banned) for z in (logits, twin(x, others))])
+        odds = torch.cat([log_odds(z, batch.labels, banned) for z in (logits, twin(x, others))])
         if odds.max() < enough and _is_erased(model, records[:MOST_CHECKED], enough):
             return
 
@@ -93,10 +95,10 @@ def _erase(
         before[:, survey.leaving] = -torch.inf
         loss = (
             functional.softplus(odds - AIM).mean()
-            + settings.target_weight * _divergence(logits, target)
-            + settings.anchor_weight * _divergence(anchored, before.softmax(dim=1))
+            + settings.target_weight * divergence(logits, target)
+            + settings.anchor_weight * divergence(anchored, before.softmax(dim=1))
         )
-        editor.move(editor.direction(editor.gradient(loss)), settings.step * loss.item())
+        editor.lower(loss, settings.step)
 
 
 def _calibrate_sigma(model: Classifier, anchors: Observed, rng: np.random.Generator) -> float:
@@ -126,20 +128,11 @@ def _noisy_target(
 
 
 def _banned(model: Classifier, batch: Records, gone: list[int]) -> Tensor:
-    banned = np.eye(head_of(model).out_features, dtype=bool)[batch.labels]
+    banned = np.eye(model.classes, dtype=bool)[batch.labels]
     banned[:, gone] = True
     if banned.all(axis=1).any():
         raise ValueError("no other class remains to give these records; use retrain")
     return model.tensor(banned)
-
-
-def _odds(logits: Tensor, batch: Records, banned: Tensor) -> Tensor:
-    own = logits[np.arange(len(batch)), batch.labels]
-    return own - logits.masked_fill(banned, -torch.inf).logsumexp(dim=1)
-
-
-def _divergence(logits: Tensor, target: Tensor) -> Tensor:
-    return functional.kl_div(logits.log_softmax(dim=1), target, reduction="batchmean")
 
 
 def _is_erased(model: Classifier, records: Records, enough: float) -> bool:
@@ -151,6 +144,6 @@ def _is_erased(model: Classifier, records: Records, enough: float) -> bool:
 @torch.no_grad()
 def _close_outputs(model: Classifier, labels: list[int]) -> None:
     """A class that nobody trains on ends up with a dead output; later rounds must not revive it."""
-    head = head_of(model)
-    head.weight[labels] = 0
-    head.bias[labels] = CLOSED
+    model.head.weight[labels] = 0
+    if (bias := getattr(model.head, "bias", None)) is not None:
+        bias[labels] = CLOSED

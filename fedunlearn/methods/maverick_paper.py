@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedunlearn.configuration import Section
-from fedunlearn.evidence.survey import Survey
+from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.training import batches, descend, use_batch_statistics
 
@@ -59,17 +59,15 @@ def sensitivity(
     return torch.stack(ratios).mean()
 
 
-def unlearn(
-    model: Classifier, survey: Survey, settings: Settings, rng: np.random.Generator
-) -> None:
-    forget = survey.forget.records
+def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
+    forget = task.forget
     frozen = torch.no_grad()(model.copy()) if settings.frozen_branch else None
     optimizer_class = torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.Adam
     optimizer = optimizer_class(model.network.parameters(), lr=settings.lr)
     use_batch_statistics(model, settings.batch_norm == "train", len(forget))
     for _ in range(settings.epochs):
         for rows in batches(len(forget), settings.batch_size, rng):
-            x = model.inputs(forget.images[rows])
+            x = model.inputs(forget[rows].images)
             deltas = [model.tensor(_noise(x.shape, settings, rng)) for _ in range(settings.draws)]
             loss = sensitivity(model, x, deltas, perturbed=frozen, lipschitz=settings.lipschitz)
             descend(optimizer, loss)

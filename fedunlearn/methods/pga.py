@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedunlearn.configuration import Section
-from fedunlearn.evidence.survey import Survey
+from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.training import batches, train_locally
 
@@ -29,18 +29,16 @@ class Settings(Section):
     """By default a third of the distance to a random model, as in the paper."""
 
 
-def unlearn(
-    model: Classifier, survey: Survey, settings: Settings, rng: np.random.Generator
-) -> None:
-    forget, parameters = survey.forget.records, list(model.network.parameters())
-    centre = _move_to_the_others_mean(model, survey, rng)
+def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
+    forget, parameters = task.forget, list(model.network.parameters())
+    centre = _move_to_the_others_mean(model, task, rng)
     # A random model is all but orthogonal to this one, and about as long.
     radius = settings.radius or 2**0.5 * _length(centre) / 3
     optimizer = torch.optim.SGD(parameters, settings.lr, settings.momentum, maximize=True)
     model.network.eval()
     for _ in range(settings.epochs):
         for rows in batches(len(forget), settings.batch_size, rng):
-            logits = model(model.inputs(forget.images[rows]))
+            logits = model(model.inputs(forget[rows].images))
             labels = model.tensor(forget.labels[rows])
             if (logits.argmax(dim=1) == labels).float().mean() <= settings.stop_accuracy:
                 return
@@ -61,12 +59,12 @@ def project(parameters: list[nn.Parameter], centre: list[Tensor], radius: float)
 
 
 def _move_to_the_others_mean(
-    model: Classifier, survey: Survey, rng: np.random.Generator
+    model: Classifier, task: Task, rng: np.random.Generator
 ) -> list[Tensor]:
     """With N clients, the others' mean is (N x global - local) / (N - 1)."""
-    past, local = survey.past, model.copy()
-    if past.clients > 1:
-        records = survey.forget.records + survey.retain.records
+    past, local = task.past, model.copy()
+    if past and past.clients > 1:
+        records = task.forget + task.retain
         train_locally(local, records, past.training, server_round=max(1, past.rounds), rng=rng)
         for own, trained in zip(
             model.network.parameters(), local.network.parameters(), strict=True

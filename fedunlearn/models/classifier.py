@@ -1,40 +1,74 @@
-"""A network together with the way that it takes pixels and the hardware that it runs on."""
+"""A network together with the way that it takes images and the hardware that it runs on."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedunlearn.data.records import Images, Integers
-from fedunlearn.models.hardware import Hardware
-from fedunlearn.models.resnet import build_resnet18
-from fedunlearn.models.small_maps import fold_small_maps
+from fedunlearn.data.records import Images, Integers, Records
+from fedunlearn.errors import BadInput, one_line
+from fedunlearn.models.hardware import Hardware, seeded
+from fedunlearn.models.networks import build_network
+from fedunlearn.models.small_maps import SmallMapConv, fold_small_maps
 from fedunlearn.settings import Blueprint
 from fedunlearn.weights import Weights
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
-PIXELS_A_BATCH = 256 * 28 * 28
+PIECES_A_GPU_BATCH = 16
+Layer = nn.Conv2d | nn.Linear | SmallMapConv
 
 
 class Classifier:
-    def __init__(self, network: nn.Module, hardware: Hardware) -> None:
+    """`example` is one image such as the network takes; it shows which layers run, and when."""
+
+    def __init__(
+        self, network: nn.Module, hardware: Hardware, example: Images, channels_last: bool = False
+    ) -> None:
         self.network = network.to(hardware.device).eval()
         self.hardware = hardware
+        self._channels_last = channels_last
         self._mean = torch.tensor(MEAN, device=hardware.device)
         self._std = torch.tensor(STD, device=hardware.device)
+        self.layers, self.classes = self._trace(example)
 
     @classmethod
-    def build(cls, blueprint: Blueprint, hardware: Hardware) -> Self:
-        """Make a freshly initialised model; the blueprint's seed decides its weights."""
-        network = build_resnet18(blueprint.architecture, blueprint.classes, blueprint.seed)
-        fold_small_maps(network, blueprint.image_size)
-        return cls(network, hardware)
+    def build(cls, blueprint: Blueprint, hardware: Hardware, start: Weights | None = None) -> Self:
+        """Make a model from the blueprint's seed, and from any weights that `start` has."""
+        with seeded(blueprint.seed):
+            network = build_network(blueprint)
+        network.load_state_dict({n: torch.tensor(a) for n, a in (start or {}).items()}, False)
+        example = np.zeros((1, blueprint.image_size, blueprint.image_size, 3), np.uint8)
+        # A network from a factory may rely on its own layers, and on their memory layout.
+        known = not blueprint.architecture.is_factory
+        if known:
+            cls(network, Hardware(), example)  # refuses an image size that it cannot take
+            fold_small_maps(network, blueprint.image_size)
+        model = cls(network, hardware, example, channels_last=known)
+        if model.classes != blueprint.classes:
+            raise BadInput(
+                f"The model has {model.classes} outputs for {blueprint.classes} classes."
+            )
+        return model
+
+    @property
+    def head(self) -> Layer:
+        return self.layers[-1]
 
     def copy(self) -> Self:
         return copy.deepcopy(self)
+
+    def untrained(self, rng: np.random.Generator) -> Self:
+        """Return a copy with every layer initialised anew."""
+        blank = self.copy()
+        with seeded(rng):
+            for module in blank.network.modules():
+                getattr(module, "reset_parameters", lambda: None)()
+        return blank
 
     def weights(self) -> Weights:
         state = self.network.state_dict()
@@ -47,10 +81,19 @@ class Classifier:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.hardware.device)
 
-    def inputs(self, images: Images | Tensor) -> Tensor:
-        """Normalise 0..255 pixels into a channels-last batch. Grey becomes three channels."""
-        pixels = images if isinstance(images, Tensor) else self.tensor(images)
-        return ((pixels / 255 - self._mean) / self._std).permute(0, 3, 1, 2)
+    def inputs(self, images: Images) -> Tensor:
+        """Make a batch. Pixels from 0 to 255 are normalised, and grey becomes three channels."""
+        batch = self.tensor(images)
+        if not batch.is_floating_point():
+            batch = self.normalised(batch / 255)
+        return self.arranged(batch)
+
+    def arranged(self, images: Tensor) -> Tensor:
+        batch = images.permute(0, 3, 1, 2)
+        return batch if self._channels_last else batch.contiguous()
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self._mean) / self._std
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return logits in float32, whatever precision they were computed in."""
@@ -58,16 +101,33 @@ class Classifier:
             logits: Tensor = self.network(inputs)
         return logits.float()
 
-    @staticmethod
-    def slices(images: Images) -> list[slice]:
-        """Cut any number of images into batches of a size that suits the caches."""
-        step = max(8, PIXELS_A_BATCH // images.shape[1] ** 2)
-        return [slice(start, start + step) for start in range(0, len(images), step)]
+    def slices(self, records: Records) -> Iterator[slice]:
+        return records.slices(PIECES_A_GPU_BATCH if self.hardware.device == "cuda" else 1)
 
     @torch.no_grad()
-    def logits(self, images: Images) -> Tensor:
+    def logits(self, records: Records) -> Tensor:
         self.network.eval()
-        return torch.cat([self(self.inputs(images[rows])) for rows in self.slices(images)])
+        parts = [self(self.inputs(records[rows].images)) for rows in self.slices(records)]
+        return torch.cat(parts or [torch.empty(0, self.classes, device=self.hardware.device)])
 
-    def predict(self, images: Images) -> Integers:
-        return self.logits(images).argmax(dim=1).cpu().numpy()
+    def predict(self, records: Records) -> Integers:
+        return self.logits(records).argmax(dim=1).cpu().numpy()
+
+    @torch.no_grad()
+    def _trace(self, example: Images) -> tuple[list[Layer], int]:
+        layers: list[Layer] = []
+        try:
+            with ExitStack() as hooks:
+                for module in (m for m in self.network.modules() if isinstance(m, Layer)):
+                    hooks.enter_context(
+                        module.register_forward_hook(lambda m, *_: layers.append(m))
+                    )
+                logits = self(self.inputs(example))
+        except Exception as error:  # the user's own code
+            height, width = example.shape[1:3]
+            raise BadInput(
+                f"The model gives no logits for images of {width} x {height}: {one_line(error)}."
+            ) from None
+        if logits.ndim != 2 or not layers or len(layers[-1].weight) != logits.shape[1]:
+            raise BadInput("The model must end in a linear layer with one logit for each class.")
+        return list(dict.fromkeys(layers)), logits.shape[1]

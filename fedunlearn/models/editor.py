@@ -11,17 +11,16 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from fedunlearn.data.records import Images
-from fedunlearn.models.classifier import Classifier
-from fedunlearn.models.small_maps import SmallMapConv
+from fedunlearn.data.records import Records
+from fedunlearn.models.classifier import Classifier, Layer
 
-Layer = nn.Conv2d | nn.Linear | SmallMapConv
 DAMPING = 0.003
 MOST_VECTORS = 2048
+MOST_INPUTS = 4096
 
 
 class Editor:
-    def __init__(self, model: Classifier, layers: Sequence[Layer], protected: Images) -> None:
+    def __init__(self, model: Classifier, layers: Sequence[Layer], protected: Records) -> None:
         self.layers = layers
         self.weights: list[Tensor] = [layer.weight for layer in layers]
         dtype = torch.bfloat16 if model.hardware.bfloat16 else torch.float32
@@ -40,6 +39,10 @@ class Editor:
         slope = torch.stack([(s * g).sum() for s, g in zip(steps, gradient, strict=True)]).sum()
         return [step / -slope.clamp(min=1e-12) for step in steps]
 
+    def lower(self, loss: Tensor, share: float) -> None:
+        """Take Polyak's step: one that, to first order, removes this share of the loss."""
+        self.move(self.direction(self.gradient(loss)), share * max(0.0, loss.item()))
+
     @torch.no_grad()
     def move(self, direction: Sequence[Tensor], length: float) -> None:
         for weight, step in zip(self.weights, direction, strict=True):
@@ -47,24 +50,36 @@ class Editor:
 
 
 @contextmanager
-def editing(model: Classifier, protected: Images) -> Iterator[Editor]:
+def editing(model: Classifier, protected: Records) -> Iterator[Editor]:
     """Edit the later half of the layers, without the head. BatchNorm stays frozen.
 
     Early layers serve every image alike, so changing them costs accuracy. A change to the head
     alone would hide an answer and leave the features that gave it.
     """
-    *body, _ = (module for module in model.network.modules() if isinstance(module, Layer))
-    layers = [layer for layer in body[len(body) // 2 :] if getattr(layer, "groups", 1) == 1]
-    model.network.eval().requires_grad_(False)
-    for layer in layers:
+    body = [layer for layer in model.layers[:-1] if _is_editable(layer)]
+    layers = body[len(body) // 2 :] or [model.head]
+    model.network.eval()
+    with only_moving(model, layers):
+        yield Editor(model, layers, protected)
+
+
+@contextmanager
+def only_moving(model: Classifier, layers: Sequence[Layer] | None) -> Iterator[None]:
+    """Take gradients for these layers' weights alone; with `None`, for everything."""
+    model.network.requires_grad_(layers is None)
+    for layer in layers or []:
         layer.weight.requires_grad_(True)
     try:
-        yield Editor(model, layers, protected)
+        yield
     finally:
         model.network.requires_grad_(True)
 
 
-def _covariances(model: Classifier, layers: Sequence[Layer], images: Images) -> list[Tensor]:
+def _is_editable(layer: Layer) -> bool:
+    return getattr(layer, "groups", 1) == 1 and getattr(layer, "in_features", 0) <= MOST_INPUTS
+
+
+def _covariances(model: Classifier, layers: Sequence[Layer], records: Records) -> list[Tensor]:
     sums: dict[nn.Module, Tensor] = {}
 
     def add(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -78,7 +93,7 @@ def _covariances(model: Classifier, layers: Sequence[Layer], images: Images) -> 
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(add))
-        model.logits(images)
+        model.logits(records)
     return [sums[layer] for layer in layers]
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 
 from fedunlearn.errors import Failure
@@ -28,6 +29,11 @@ class Hardware:
             native = torch.cpu._is_avx512_bf16_supported()
         return cls("cuda" if cuda else "cpu", native and runtime.precision == "auto")
 
+    def wait(self) -> None:
+        """A GPU works behind the program, so a clock may be read only once it has caught up."""
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
@@ -37,3 +43,15 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def seeded(source: int | np.random.Generator) -> Iterator[None]:
+    """Own torch's global random state for a while: initialisation and dropout draw from it."""
+    seed = source if isinstance(source, int) else int(source.spawn(1)[0].integers(2**62))
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield

@@ -40,6 +40,10 @@ class SmallMapConv(nn.Module):
         result = result.view(len(maps), -1, self.side, self.side)
         return result.contiguous(memory_format=torch.channels_last)
 
+    def reset_parameters(self) -> None:
+        bound = self.full_shape[1:].numel() ** -0.5  # as `nn.Conv2d` does
+        nn.init.uniform_(self.weight, -bound, bound)
+
     def full_weight(self) -> Tensor:
         """Return the weight of the convolution that this replaced, with zeros at dead taps."""
         weight = torch.zeros(self.full_shape)
@@ -68,13 +72,19 @@ def fold_small_maps(network: nn.Module, image_size: int) -> None:
         hook.remove()
 
     for name, conv in convs.items():
+        conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+        if conv not in sides or not _is_plain(conv):
+            continue
         side_in, side_out = sides[conv]
         starts = torch.arange(side_out) * conv.stride[0] - int(conv.padding[0])
         taps = torch.arange(side_in) - starts[:, None]  # which tap joins each output to each input
         if taps.min() >= 0 and taps.max() < conv.kernel_size[0]:
             network.set_submodule(name, SmallMapConv(conv, taps))
-        else:
-            conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    square = all(len(set(pair)) == 1 for pair in (conv.kernel_size, conv.stride, conv.padding))
+    return square and conv.bias is None and conv.groups == 1 and conv.dilation == (1, 1)
 
 
 def unfolded_weights(network: nn.Module) -> dict[str, Tensor]:
@@ -83,4 +93,4 @@ def unfolded_weights(network: nn.Module) -> dict[str, Tensor]:
     for name, module in network.named_modules():
         if isinstance(module, SmallMapConv):
             weights[f"{name}.weight"] = module.full_weight()
-    return {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+    return {name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()}

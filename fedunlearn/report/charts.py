@@ -24,7 +24,13 @@ PANEL_SIDE = 112
 def training_curve(state: State) -> str:
     figure, axes = _canvas(5.6, 2.6)
     rounds = [trained.round for trained in state.rounds]
-    axes.plot(rounds, [t.val_accuracy for t in state.rounds], "o-", color=BLUE, markersize=3)
+    axes.plot(
+        rounds,
+        np.array([t.val_accuracy for t in state.rounds], float),
+        "o-",
+        color=BLUE,
+        markersize=3,
+    )
     numbers = defaultdict(list)
     for number, request in enumerate(state.requests, start=1):
         numbers[state.filed_after_round[request]].append(str(number))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fedunlearn.methods import METHODS
+from fedunlearn.methods import methods
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import FEW, Request
 from fedunlearn.store.state import State
@@ -111,7 +111,7 @@ def _headline(receipt: Receipt) -> tuple[str, str]:
 
 
 def _done(receipt: Receipt) -> Iterator[str]:
-    method = METHODS.get(receipt.method)
+    method = methods().get(receipt.method)
     summary = f" ({method.summary})" if method else ""
     yield f"The method {receipt.method}{summary} ran for {receipt.seconds.unlearning:.1f} seconds."
     if receipt.traffic.contacted == [receipt.client]:
@@ -156,4 +156,4 @@ def _limits(receipt: Receipt) -> Iterator[str]:
     for export in receipt.earlier_exports:
         yield f"The export {export.file} of {export.time[:10]} may still hold the data."
     yield "Copies of earlier models, at clients or elsewhere, are beyond this record."
-    yield "The images themselves stay at the client until it deletes them."
+    yield "The client's working copy of the images is erased; its source files are its own duty."

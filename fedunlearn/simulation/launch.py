@@ -12,7 +12,7 @@ import psutil
 import fedunlearn
 from fedunlearn.errors import Failure
 from fedunlearn.job import JOB_FILE, NEWS_FILE, Job
-from fedunlearn.progress import NEWS, Ended, Issued, News, Reporter, Started
+from fedunlearn.progress import NEWS, Ended, Issued, News, Progress, Reporter, Started
 from fedunlearn.receipt import Receipt
 from fedunlearn.simulation.isolation import isolated, workspace
 from fedunlearn.simulation.resources import federation_config, this_machine
@@ -20,6 +20,7 @@ from fedunlearn.simulation.supervisor import START_SECONDS
 from fedunlearn.store.federation import Federation
 
 APP_PACKAGES = ("clients", "server", "strategies")
+STARTING = "Starting Flower"
 
 
 def run_job(federation: Federation, job: Job, report: Reporter) -> list[Receipt]:
@@ -28,6 +29,7 @@ def run_job(federation: Federation, job: Job, report: Reporter) -> list[Receipt]
     busy = clients if job.needs_every_client else 1
     resources = federation_config(job.runtime, this_machine(), clients=clients, busy=busy)
     receipts = []
+    report(Progress(task=STARTING, done=0, total=1))
     with workspace() as folder, (folder / "flower.log").open("wb") as log:
         (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
         (folder / NEWS_FILE).touch()
@@ -41,7 +43,9 @@ def run_job(federation: Federation, job: Job, report: Reporter) -> list[Receipt]
         command += ["--run-config", str(folder / "run.toml"), "--federation-config", resources]
         with isolated(command, folder, log) as flower:
             for news in _follow(folder, flower):
-                report(news)
+                report(
+                    Progress(task=STARTING, done=1, total=1) if isinstance(news, Started) else news
+                )
                 if isinstance(news, Issued):
                     receipts.append(news.receipt)
     federation.reload()

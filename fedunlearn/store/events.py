@@ -2,24 +2,14 @@
 
 from typing import Annotated, Literal
 
-import numpy as np
 from pydantic import Field, TypeAdapter
 
-from fedunlearn.data.records import Mask
 from fedunlearn.documents import Document
 from fedunlearn.evidence.findings import Attention
-from fedunlearn.receipt import Receipt
+from fedunlearn.receipt import Receipt, Score
 from fedunlearn.request import Request
-from fedunlearn.settings import Settings
+from fedunlearn.settings import Blueprint, Settings
 from fedunlearn.store.checkpoints import Checkpoint
-
-
-def to_digits(correct: Mask) -> str:
-    return "".join("1" if right else "0" for right in correct)
-
-
-def from_digits(digits: str) -> Mask:
-    return np.array([digit == "1" for digit in digits])
 
 
 class Created(Document):
@@ -28,6 +18,17 @@ class Created(Document):
     clients: list[str]
     classes: list[str]
     image_size: int
+    start: Checkpoint | None = None
+    """The weights that the user gave to start from."""
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return Blueprint(
+            architecture=self.settings.model.architecture,
+            classes=len(self.classes),
+            image_size=self.image_size,
+            seed=self.settings.seed,
+        )
 
 
 class Planned(Document):
@@ -49,7 +50,7 @@ class Trained(Document):
     round: int
     model: Checkpoint
     seconds: float
-    val_accuracy: float
+    val_accuracy: float | None
     val_correct: str
     """One character for each validation record, 1 if it is classified correctly."""
     classes: dict[str, list[int]]
@@ -91,17 +92,6 @@ class Failed(Document):
     event: Literal["failed"] = "failed"
     request: str
     error: str
-
-
-class Score(Document):
-    """Test figures of a model. The first three leave out the classes retired at the time."""
-
-    accuracy: float | None = None
-    balanced_accuracy: float | None = None
-    weighted_f1: float | None = None
-    marker_success: float | None = None
-    marked_accuracy: float | None = None
-    recall: dict[str, float]
 
 
 class Scored(Score):

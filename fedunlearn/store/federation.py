@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from filelock import FileLock, Timeout
 
+from fedunlearn.data.cache import ERASED, load_records
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput
 from fedunlearn.request import Request
@@ -16,10 +17,13 @@ from fedunlearn.store.events import EVENT, Created, Event, Planned, Requested
 from fedunlearn.store.ledger import Entry, Ledger
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import State
+from fedunlearn.weights import Weights
 
 LEDGER = "ledger.sqlite"
 LOCK = ".lock"
+START = "start"
 Split = Literal["validation", "reference", "test"]
+SPLITS = get_args(Split)
 
 
 def exists(directory: Path) -> bool:
@@ -48,6 +52,7 @@ class Federation:
         self.ledger = Ledger(directory / LEDGER)
         self.checkpoints = Checkpoints(directory / "models")
         self.updates = Checkpoints(directory / "updates")
+        self.starts = Checkpoints(directory / START)
         self.reload()
 
     def reload(self) -> None:
@@ -100,13 +105,18 @@ class Federation:
         return [
             (self.checkpoints, [*models, *(r.model for r in state.retrainings.values())]),
             (self.updates, [updates.file for updates in state.updates]),
+            (self.starts, [state.start] if state.start else []),
         ]
 
     def receipt_path(self, request: str) -> Path:
         return self.directory / "receipts" / f"{request}.json"
 
     def split(self, name: Split) -> Records:
-        return Records.load(self.directory / "data" / name)
+        records = load_records(self.directory / "data" / name)
+        return records[records.labels != ERASED]
+
+    def start(self) -> Weights | None:
+        return self.starts.load(self.state.start) if self.state.start else None
 
     def site(self, client: str) -> Site:
         return Site.simulated(self.directory, client)

@@ -1,21 +1,28 @@
 """What one client keeps at its own site: its records, their ids, and which are excluded."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
 import numpy as np
 
-from fedunlearn.data.records import Integers, Mask, Records
-from fedunlearn.errors import BadInput, Failure
+from fedunlearn.data.cache import ERASED, erase_records, load_records, save_records
+from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.records import Mask, Records
+from fedunlearn.documents import Document
+from fedunlearn.errors import Failure
 from fedunlearn.store.atomic import move_durably, write_atomically
+from fedunlearn.store.index import Index
 
 
-class UnknownRecords(BadInput):
-    """Its message quotes an id, so it must not reach anything that the server stores."""
+class Selection(Document):
+    """The records that a request names."""
+
+    rows: list[int]
+    held_out: list[int] = []
+    """In a simulation: those that went to the server's splits, by their rows in `HeldOut`."""
 
 
 class Site:
@@ -24,49 +31,31 @@ class Site:
     def __init__(self, name: str, directory: Path) -> None:
         self.name = name
         self.directory = directory
+        self.index = Index(directory / "index.json")
 
     @classmethod
     def simulated(cls, federation: Path, name: str) -> Self:
         return cls(name, federation / "clients" / quote(name, safe="").replace(".", "%2E"))
 
     def exists(self) -> bool:
-        return self.directory.is_dir()
+        return self.index.path.is_file()
 
-    def create(self, records: Records, ids: Sequence[str], patients: Sequence[str] | None) -> None:
-        records.save(self.directory / "records")
+    def create(self, share: Dataset) -> None:
+        save_records(share.records, self.directory / "records")
         (self.directory / "requests").mkdir()
-        index = {"ids": ids, "patients": patients}
-        write_atomically(self.directory / "index.json", json.dumps(index).encode())
+        self.index.create(share)
 
-    @cached_property
+    @property
     def records(self) -> Records:
-        return Records.load(self.directory / "records")
+        """Every row, those that were erased too."""
+        return load_records(self.directory / "records")
 
-    @cached_property
-    def _index(self) -> dict[str, list[str]]:
-        index: dict[str, list[str]] = json.loads((self.directory / "index.json").read_bytes())
-        return index
+    def request_naming(self, selection: Selection, among: Iterable[str]) -> str | None:
+        """Find the request, if any, that names exactly these records."""
+        return next((request for request in among if self.selection(request) == selection), None)
 
-    def rows_of_ids(self, ids: Sequence[str]) -> Integers:
-        row_of = {name: row for row, name in enumerate(self._index["ids"])}
-        if missing := [name for name in ids if name not in row_of]:
-            raise UnknownRecords(
-                f'{self.name} has no record "{missing[0]}"; '
-                f"{len(missing)} of {len(ids)} ids are unknown."
-            )
-        return np.sort([row_of[name] for name in ids])
-
-    def rows_of_patient(self, patient: str) -> Integers:
-        if self._index["patients"] is None:
-            raise BadInput("This data set names no patients; give the records with --records.")
-        return np.flatnonzero([name == patient for name in self._index["patients"]])
-
-    def request_naming(self, rows: Integers, among: Iterable[str]) -> str | None:
-        """Find the request, if any, that names exactly these rows."""
-        return next((r for r in among if np.array_equal(self._rows(r), rows)), None)
-
-    def draft(self, request: str, rows: Integers) -> None:
-        write_atomically(self._path(request, "draft"), json.dumps(rows.tolist()).encode())
+    def draft(self, request: str, selection: Selection) -> None:
+        write_atomically(self._path(request, "draft"), selection.model_dump_json().encode())
 
     def discard(self, request: str) -> None:
         self._path(request, "draft").unlink(missing_ok=True)
@@ -75,21 +64,30 @@ class Site:
         if not self._file(request).match("*.excluded.json"):
             move_durably(self._path(request, "draft"), self._path(request, "excluded"))
 
+    def erase(self, request: str) -> None:
+        """Remove a request's images and labels. Until it is applied, unlearning needs them."""
+        erase_records(self.directory / "records", np.array(self.selection(request).rows, int))
+
     def named_by(self, requests: Iterable[str]) -> Mask:
         named = np.zeros(len(self.records), bool)
         for request in requests:
-            named[self._rows(request)] = True
+            named[self.selection(request).rows] = True
         return named
+
+    def forget_set(self, request: str) -> Records:
+        """Return the request's records, apart from those that an earlier request removed."""
+        records = self.records
+        return records[self.named_by([request]) & (records.labels != ERASED)]
 
     def retained(self, *, retired: Collection[int], trial: str | None = None) -> Records:
         """Return what may be trained on. `trial`, a dry run's request, is left out this once."""
         files = (self.directory / "requests").glob("*.excluded.json")
         excluded = [file.name.partition(".")[0] for file in files]
-        left_out = self.named_by([*excluded, trial] if trial else excluded)
-        return self.records[~left_out & ~self.records.having(retired)]
+        left_out, records = self.named_by([*excluded, trial] if trial else excluded), self.records
+        return records[~left_out & ~records.having([*retired, ERASED])]
 
-    def _rows(self, request: str) -> Integers:
-        return np.array(json.loads(self._file(request).read_bytes()), np.int64)
+    def selection(self, request: str) -> Selection:
+        return Selection(**json.loads(self._file(request).read_bytes()))
 
     def _file(self, request: str) -> Path:
         for stage in ("excluded", "draft"):

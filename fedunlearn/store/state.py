@@ -6,7 +6,6 @@ from typing import Literal
 from fedunlearn.evidence.findings import Attention
 from fedunlearn.receipt import Export, Receipt
 from fedunlearn.request import Request
-from fedunlearn.settings import Blueprint
 from fedunlearn.store import events
 from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.ledger import Entry
@@ -24,12 +23,8 @@ class State:
         self.settings = created.settings
         self.clients = created.clients
         self.classes = created.classes
-        self.blueprint = Blueprint(
-            architecture=created.settings.model,
-            classes=len(created.classes),
-            image_size=created.image_size,
-            seed=created.settings.seed,
-        )
+        self.blueprint = created.blueprint
+        self.start = created.start
         self.planned_rounds = created.settings.rounds
         self.rounds: list[events.Trained] = []
         self.models: list[Checkpoint] = []

@@ -1,0 +1,107 @@
+"""One data set with its two models, on which any number of methods can be tried and scored."""
+
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import f1_score
+
+from fedunlearn.central.fitting import Fitted, Trainer
+from fedunlearn.central.settings import Central
+from fedunlearn.central.splits import Splits
+from fedunlearn.configuration import Section
+from fedunlearn.evidence import attacks
+from fedunlearn.evidence.observation import Observed, observe
+from fedunlearn.methods import Method
+from fedunlearn.methods.task import Task
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import Hardware
+from fedunlearn.models.weights_file import read_weights
+from fedunlearn.progress import Reporter
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Blueprint
+
+MOST_REFERENCE = 2500
+Figures = dict[str, Any]
+
+
+class Bench:
+    """Making one checks the model and any files of weights. Training waits until it is needed."""
+
+    def __init__(self, splits: Splits, settings: Central, cache: Path, report: Reporter) -> None:
+        self.splits = splits
+        self.settings = settings
+        self.blueprint = Blueprint(
+            architecture=settings.model.architecture,
+            classes=len(splits.classes),
+            image_size=splits.forget.image_shape[0],
+            seed=settings.seed,
+        )
+        Classifier.build(self.blueprint, Hardware())
+        for given in filter(None, dict(settings.weights).values()):
+            read_weights(Path(given), self.blueprint)
+        file = settings.model.weights
+        start = read_weights(Path(file), self.blueprint, any_head=True) if file else None
+        self._trainer = Trainer(settings, self.blueprint, splits.classes, start, cache, report)
+
+    @cached_property
+    def original(self) -> Fitted:
+        if file := self.settings.weights.original:
+            return self._trainer.given(file)
+        everything = self.splits.retain + self.splits.forget
+        # In the data's own order, so that every forget set shares one general model.
+        return self._trainer.fitted("general", everything[np.argsort(everything.places)])
+
+    @cached_property
+    def retrained(self) -> Fitted:
+        if file := self.settings.weights.retrained:
+            return self._trainer.given(file)
+        return self._trainer.fitted("gold", self.splits.retain)
+
+    def unlearn(self, method: Method, settings: Section) -> tuple[Classifier, float]:
+        """Return the unlearned model, and the seconds of all that the method did."""
+        original, splits, seed = self.original.model, self.splits, self.settings.seed
+        started = time.perf_counter()
+        task = Task(
+            original,
+            forget=splits.forget,
+            retain=splits.retain,
+            reference=splits.validation.sample(MOST_REFERENCE, stream(seed, "reference")),
+            gone=splits.gone,
+            seed=seed,
+            augment=self.settings.augment,
+        )
+        model = task.solved_by(method, settings)
+        model.hardware.wait()
+        return model, time.perf_counter() - started
+
+    def figures(self, model: Classifier, seconds: float) -> Figures:
+        """Figures on the test split, and under `validation` those to choose settings by.
+
+        A model whose outputs are not finite has none.
+        """
+        splits = self.splits
+        forget, validation, test = seen = [
+            observe(model, records) for records in (splits.forget, splits.validation, splits.test)
+        ]
+        if not all(np.isfinite(part.logits).all() for part in seen):
+            return {"forgetting_score": None, "f1": None, "seconds": seconds, "diverged": True}
+        return self._against(forget, test) | {
+            "seconds": seconds,
+            "forget_accuracy": float(forget.correct.mean()),
+            "validation": self._against(forget, validation),
+        }
+
+    def _against(self, forget: Observed, unseen: Observed) -> Figures:
+        remaining = unseen[~unseen.records.having(self.splits.gone)]
+        f1 = f1_score(remaining.labels, remaining.predictions, average="weighted", zero_division=0)
+        # The same cuts for every model, so that two scores differ only where the models do.
+        rng = stream(self.settings.seed, "forgetting score")
+        return {
+            "forgetting_score": attacks.forgetting_score(forget, unseen, rng),
+            "standard_error": attacks.forgetting_error(forget, unseen),
+            "loss_distance": attacks.loss_distance(forget, unseen),
+            "f1": float(f1),
+        }

@@ -1,0 +1,87 @@
+"""What `fedunlearn central` does, from the checks to the files."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedunlearn.central.bench import Bench, Figures
+from fedunlearn.central.neighbours import draw_neighbours
+from fedunlearn.central.settings import Central
+from fedunlearn.central.splits import FILE, Splits
+from fedunlearn.configuration import Given, Section, keys, parse, split_off
+from fedunlearn.data.sources import load_dataset
+from fedunlearn.errors import BadInput
+from fedunlearn.methods import PREFIX, Method, find_method
+from fedunlearn.models.weights_file import write_model
+from fedunlearn.progress import Notice, Progress, Reporter
+from fedunlearn.provenance import provenance
+from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.federation import LOCK, locked
+
+RESULTS = "results.json"
+WITHHELD = "The pictures of neighbours would copy your images; --images draws them."
+
+
+def run_central(
+    directory: Path, names: Sequence[str], given: Given, report: Reporter, *, images: bool
+) -> dict[str, Any]:
+    """Everything is checked before anything is written or trained."""
+    # The gold model is in every table, so naming `retrain` adds nothing.
+    methods = [find_method(name, on_records=True) for name in names if name != "retrain"]
+    own, given = split_off(given, PREFIX, *(f"{method.name}." for method in methods))
+    chosen, settings = dict(_method_settings(methods, own)), parse(Central, given)
+    present = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
+    if directory.is_file() or not (present <= {LOCK} or FILE in present):
+        raise BadInput(f"{directory} exists and is not from `central`; name a new or empty one.")
+    dataset = load_dataset(settings, near=directory)
+    splits = Splits.of(dataset, settings, directory / FILE)
+    bench = Bench(splits, settings, directory / "models", report)
+    for note in dataset.notes:
+        report(Notice(text=note))
+
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with locked(directory):
+        splits.save(directory / FILE)
+        document = {
+            "results": list(_results(bench, chosen, directory / "unlearned", report)),
+            "records": {name: len(getattr(splits, name)) for name in ("forget", "retain", "test")},
+            "settings": settings.model_dump(),
+        } | provenance(settings.runtime)
+        write_atomically(directory / RESULTS, json.dumps(document, indent=2).encode())
+        if images or settings.is_published:
+            draw_neighbours(bench.original.model, splits, directory / "neighbours")
+        else:
+            report(Notice(text=WITHHELD))
+    return document
+
+
+def _method_settings(methods: Sequence[Method], given: Given) -> Iterator[tuple[Method, Section]]:
+    """`method.KEY` goes to each method that has the key, and `NAME.KEY` to that one alone."""
+    known = {method: set(keys(method.module.Settings, PREFIX)) for method in methods}
+    shared, _ = split_off(given, PREFIX)
+    strays = shared.keys() - set().union(*known.values())
+    for method in methods:
+        own = {key: value for key, value in shared.items() if key in known[method] | strays}
+        for key, value in split_off(given, f"{method.name}.")[0].items():
+            own[PREFIX + key.removeprefix(f"{method.name}.")] = value
+        yield method, method.settings(own)
+
+
+def _results(
+    bench: Bench, chosen: dict[Method, Section], folder: Path, report: Reporter
+) -> Iterator[Figures]:
+    for name, fitted in {"original": bench.original, "retrain": bench.retrained}.items():
+        figures = bench.figures(fitted.model, fitted.seconds)
+        yield {"method": name, **figures, "weights": str(fitted.file)}
+    folder.mkdir(exist_ok=True)
+    for done, (method, settings) in enumerate(chosen.items()):
+        report(Progress(task="Unlearning", done=done, total=len(chosen), detail=method.name))
+        model, seconds = bench.unlearn(method, settings)
+        figures, file = bench.figures(model, seconds), folder / f"{method.name}.safetensors"
+        file.unlink(missing_ok=True)
+        if not figures.get("diverged"):
+            write_model(file, model, bench.blueprint, bench.splits.classes, method=method.name)
+            figures["weights"] = str(file)
+        yield {"method": method.name, **figures, "settings": settings.model_dump()}
+    report(Progress(task="Unlearning", done=len(chosen), total=len(chosen)))

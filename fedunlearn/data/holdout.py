@@ -1,0 +1,35 @@
+"""Draws the splits that a data set lacks from its training records, patient by patient."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.records import Integers, Records
+from fedunlearn.randomness import stream
+
+
+def hold_out(dataset: Dataset, shares: Mapping[str, float], *, of: str = "train") -> Dataset:
+    """Move these shares of one split to others. They belong to the data: no seed moves them."""
+    wanted = {name: share for name, share in shares.items() if share and name not in dataset.splits}
+    rows, names = np.flatnonzero(dataset.splits == of), np.array([of, *wanted])
+    splits = dataset.splits.astype("U10")
+    splits[rows] = names[_deal(dataset.records[rows], [1 - sum(wanted.values()), *wanted.values()])]
+    return replace(dataset, splits=splits)
+
+
+def _deal(records: Records, shares: list[float]) -> Integers:
+    """Go through the patients class by class, and give each to the part that is furthest behind."""
+    _, first, patient_of, sizes = np.unique(
+        records.patients, return_index=True, return_inverse=True, return_counts=True
+    )
+    lots = stream(0, "holdout").random(len(sizes))
+    owed, part_of = [0.0] * len(shares), np.empty(len(sizes), np.int64)
+    for patient in np.lexsort([lots, records.labels[first]]).tolist():
+        # The part is chosen before the patient's size counts, or large ones would all train.
+        part_of[patient] = part = owed.index(max(owed))
+        size = int(sizes[patient])
+        owed = [debt + share * size for debt, share in zip(owed, shares, strict=True)]
+        owed[part] -= size
+    return part_of[patient_of]

@@ -1,0 +1,1 @@
+"""Grids of runs, described in YAML, with cached models and tables of results."""

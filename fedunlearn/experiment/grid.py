@@ -1,0 +1,137 @@
+"""Reads an experiment's file, and spells out its grid. docs/experiments.md describes the keys."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from fedunlearn.configuration import Given, Section, dotted, keys
+from fedunlearn.errors import BadInput, unknown
+from fedunlearn.methods import PREFIX
+from fedunlearn.yaml_file import read_yaml
+
+T = TypeVar("T")
+Some = Annotated[
+    list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+]
+Tree = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+
+
+class MethodEntry(Section):
+    method: str
+    name: str | None = None
+    settings: Tree = {}
+    """The method's own."""
+    options: Tree = {}
+    """Those of `forget`, such as `recovery-rounds`."""
+
+
+def _entry(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key).lower(): item for key, item in value.items()}
+    return {"method": value}
+
+
+class File(Section):
+    title: str | None = None
+    mode: Literal["central", "federated"] = "central"
+    datasets: Some[str] = Field(["digits"], min_length=1)
+    seeds: Some[int] = Field([0], min_length=1)
+    settings: Tree = {}
+    scenarios: dict[str, Tree] = {}
+    methods: Some[Annotated[MethodEntry, BeforeValidator(_entry)]] = Field(min_length=1)
+    published: dict[str, dict[str, str]] = {}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One method with one choice of its settings."""
+
+    name: str
+    method: str
+    given: Given
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One trained model, which all trials share."""
+
+    scenario: str
+    given: Given
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    title: str
+    mode: str
+    cells: list[Cell]
+    trials: list[Trial]
+    published: dict[str, dict[str, str]]
+
+
+def read_grid(path: Path, overrides: Given, seeds: Sequence[int] | None = None) -> Grid:
+    """`overrides` come from the command line, and win over the file's settings."""
+    file = _validated(path)
+    datasets = [overrides["dataset"]] if "dataset" in overrides else file.datasets
+    seeds = [overrides["seed"]] if "seed" in overrides else seeds or file.seeds
+    cells = []
+    for dataset, (scenario, own) in itertools.product(
+        datasets, (file.scenarios or {"": {}}).items()
+    ):
+        given = dotted(file.settings) | dotted(own)
+        if clash := given.keys() & {"dataset", "seed"}:
+            raise BadInput(
+                f'{path} gives "{min(clash)}" as a setting; list it under {min(clash)}s.'
+            )
+        for swept, choice in _sweep(given | overrides):
+            name = ", ".join(filter(None, [scenario, swept]))
+            cells += [
+                Cell(name, choice | {"dataset": dataset, "seed": s}) for s in dict.fromkeys(seeds)
+            ]
+
+    trials = [trial for entry in file.methods for trial in _trials(entry)]
+    names = ["original", *(trial.name for trial in trials)]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f'{path} has two rows named "{repeated}"; give each a name.')
+    if stray := next((name for name in file.published if name not in [*names, "retrain"]), None):
+        raise unknown("published row", stray, names)
+    published = {
+        name: {k.replace("-", "_"): v for k, v in dotted(row).items()}
+        for name, row in file.published.items()
+    }
+    return Grid(path.stem, file.title or path.stem, file.mode, cells, trials, published)
+
+
+def _validated(path: Path) -> File:
+    tree = {key.lower(): value for key, value in read_yaml(path).items() if value is not None}
+    try:
+        return File.model_validate(tree)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        place = [str(part) for part in first["loc"]]
+        if first["type"] == "extra_forbidden":
+            raise unknown(
+                f"key in {path}", place[-1], keys(MethodEntry if place[1:] else File)
+            ) from None
+        raise BadInput(f"Bad {'.'.join(place)} in {path}: {first['msg']}.") from None
+
+
+def _trials(entry: MethodEntry) -> Iterator[Trial]:
+    for swept, given in _sweep(dotted(entry.settings, PREFIX) | dotted(entry.options)):
+        yield Trial(
+            ", ".join(filter(None, [entry.name or entry.method, swept])), entry.method, given
+        )
+
+
+def _sweep(given: Given) -> Iterator[tuple[str, Given]]:
+    """A list stands for each of its values. Yield every combination, with words that name it."""
+    lists = {key: values for key, values in given.items() if isinstance(values, list)}
+    if empty := [key for key, values in lists.items() if not values]:
+        raise BadInput(f"The list of values for {empty[0]} is empty.")
+    for values in itertools.product(*lists.values()):
+        choice = dict(zip(lists, values, strict=True))
+        yield ", ".join(f"{k.removeprefix(PREFIX)} {v}" for k, v in choice.items()), given | choice

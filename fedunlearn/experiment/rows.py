@@ -1,0 +1,61 @@
+"""One run's result, and the files in which finished runs are kept."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import ValidationError
+
+from fedunlearn.documents import Document
+from fedunlearn.experiment.grid import Trial
+from fedunlearn.store.atomic import write_atomically
+
+ORIGINAL = Trial("original", "original", {})
+RETRAIN = Trial("retrain", "retrain", {})
+Figures = dict[str, Any]
+
+
+class Row(Document):
+    key: str
+    """A digest of the data and of every setting. A run with a known key is not repeated."""
+    dataset: str
+    scenario: str
+    seed: int
+    name: str
+    method: str
+    figures: Figures
+    settings: dict[str, Any]
+    method_settings: dict[str, Any]
+    commit: str
+    hardware: str
+
+
+class Station(Protocol):
+    """Where a cell's trials run. Making one checks the cell and trains nothing."""
+
+    settings: dict[str, Any]
+    """Every setting that decides the model and the request."""
+    data: str
+    """A digest of the records and files that those settings name."""
+
+    def resolved(self, trial: Trial) -> dict[str, Any]:
+        """Check a trial, and return its settings with their defaults."""
+
+    def run(self, trials: Sequence[Trial], keep: Callable[[Trial, Figures], None]) -> None: ...
+
+
+def finished_rows(directory: Path) -> Iterator[Row]:
+    """Experiments in one directory share their rows, as they share their models."""
+    for file in sorted([*directory.glob("*.json"), *directory.glob("cache/rows/*.json")]):
+        try:
+            yield from (Row(**row) for row in json.loads(file.read_bytes())["rows"])
+        except (ValueError, KeyError, TypeError, ValidationError):
+            continue  # some other file of the user's
+
+
+def write_rows(file: Path, rows: Sequence[Row], **more: object) -> None:
+    lines = ",\n".join(row.model_dump_json() for row in rows)
+    head = "".join(f"{json.dumps(key)}: {json.dumps(value)},\n" for key, value in more.items())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, f'{{{head}"rows": [\n{lines}\n]}}\n'.encode())

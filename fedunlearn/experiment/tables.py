@@ -1,0 +1,80 @@
+"""An experiment's results as a CSV file of runs, and a Markdown table of means."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fedunlearn.configuration import dotted
+from fedunlearn.experiment.grid import Grid
+from fedunlearn.experiment.rows import Row
+from fedunlearn.experiment.summary import METRICS, Line, metrics_of, origin, sections
+from fedunlearn.spreadsheet import spreadsheet
+from fedunlearn.store.atomic import write_atomically
+
+NAMES = ("dataset", "scenario", "name", "method", "seed")
+
+
+def write_tables(grid: Grid, rows: Sequence[Row], directory: Path) -> list[Path]:
+    figures = [{k.replace("-", "_"): v for k, v in dotted(row.figures).items()} for row in rows]
+    records = [
+        row.model_dump()
+        | own
+        | {k: json.dumps(getattr(row, k)) for k in ("settings", "method_settings")}
+        for row, own in zip(rows, figures, strict=True)
+    ]
+    columns = [*NAMES, *{key: None for own in figures for key in own}]
+    columns += ["method_settings", "settings", "commit", "hardware"]
+    write_atomically(csv := directory / f"{grid.name}.csv", spreadsheet(columns, records))
+
+    page = [
+        f"# {_text(grid.title)}",
+        "",
+        "Mean ± standard deviation over seeds, on the test split.",
+    ]
+    for title, lines in sections(rows).items():
+        page += [
+            "",
+            f"## {_text(title)}",
+            "",
+            *_table(lines, grid.published),
+            "",
+            _text(origin(lines)),
+        ]
+    write_atomically(markdown := directory / f"{grid.name}.md", "\n".join([*page, ""]).encode())
+    return [csv, markdown]
+
+
+def _table(lines: Sequence[Line], published: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+    columns = {"Method": [_text(line.name) for line in lines]}
+    for metric in metrics_of(lines):
+        columns[METRICS[metric]] = [_cell(line, metric) for line in lines]
+        theirs = [_text(published.get(line.name, {}).get(metric, "")) for line in lines]
+        if any(theirs):
+            columns[f"{METRICS[metric]}, published"] = theirs
+    if any(remarks := [_remarks(line) for line in lines]):
+        columns["Outcome"] = remarks
+    for cells in (columns, ["---"] * len(columns), *zip(*columns.values(), strict=True)):
+        yield f"| {' | '.join(cells)} |"
+
+
+def _cell(line: Line, metric: str) -> str:
+    form, count = ".1f" if metric == "seconds" else ".3f", len(line.values(metric))
+    spread = f" ± {line.deviation(metric):{form}}" if count > 1 else ""
+    return f"{line.mean(metric):{form}}{spread}" if count else ""
+
+
+def _remarks(line: Line) -> str:
+    def remark(row: Row) -> str:
+        refused = " (refused)" if row.figures.get("status") == "open" else ""
+        return (
+            "diverged" if row.figures.get("diverged") else row.figures.get("verdict", "") + refused
+        )
+
+    counts = Counter(filter(None, map(remark, line.rows)))
+    return ", ".join(f"{text} {count}/{len(line.rows)}" for text, count in counts.items())
+
+
+def _text(words: str) -> str:
+    return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", " ".join(words.split()))

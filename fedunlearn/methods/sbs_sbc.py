@@ -1,0 +1,134 @@
+"""Bad teaching with Similarity-Based Sampling and Smart Batch Construction (Savelli, 2024, Ch. 3).
+
+`recipe=thesis` is the method as published. The default departs from it in these ways:
+
+- The incompetent teacher is the original model, made only as unsure of each label as it is on
+  unseen records (see `matching`). An untrained teacher flattens every output alike, which costs
+  accuracy and leaves the records recognisable by their flatness.
+- Teaching stops once the student has come down to that teacher.
+- BatchNorm and the earlier half of the layers are frozen.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, model_validator
+from scipy.special import expit
+
+from fedunlearn.data.records import Floats, Integers, Records
+from fedunlearn.evidence.observation import observe
+from fedunlearn.evidence.refresh import always_refreshed
+from fedunlearn.methods.batching import Beta, shuffled_batches, smart_batches
+from fedunlearn.methods.matching import matched_margins
+from fedunlearn.methods.similarity import most_similar, with_random_remainder
+from fedunlearn.methods.task import Task
+from fedunlearn.methods.teaching import Lesson, Step, Teacher, Teaching, adam_steps, teacher_of
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.editor import editing
+
+LEAST_RETAINED = 768
+MOST_PROTECTED = 1024
+REST = 0.04
+"""The share of its way down to the teacher that the student may leave undone."""
+SLACK = 0.002
+THESIS = {"teacher": "untrained", "optimizer": "adam", "batch-norm": "train"}
+THESIS_STEPS = {"tf": 0.2, "epochs": 1}
+
+
+class Settings(Teaching):
+    recipe: Literal["calibrated", "thesis"] = "calibrated"
+    """Only chooses the defaults of the other settings."""
+    tf: float | None = Field(None, gt=0, le=1)
+    """The share of the retain set in an epoch. By default, twice the size of the forget set."""
+    sf: float = Field(0.3, ge=0, le=1)
+    """The share of those that is chosen by similarity."""
+    sbs: bool = True
+    sbc: bool = True
+    beta: Beta = Beta()
+    teacher: Literal["matched", "untrained"] = "matched"
+    optimizer: Literal["editor", "adam"] = "editor"
+    step: float = Field(1.0, ge=0, le=2)
+    batch_norm: Literal["train", "frozen"] = "frozen"
+    epochs: int = Field(20, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_recipes_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = {key.replace("_", "-"): value for key, value in given.items()}
+        return THESIS | THESIS_STEPS | given if given.get("recipe") == "thesis" else given
+
+
+def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
+    count = _retained_count(task, settings.tf)
+    retain, similar, competent = _sample(task, count, settings.sf * settings.sbs, rng)
+    goal = matched_margins(task.survey) if settings.teacher == "matched" else None
+    if goal is None:
+        incompetent = teacher_of(model.untrained(rng), task.forget, task)
+    else:
+        incompetent = _matched_teacher(task, goal)
+
+    erases = goal is not None and task.survey.erase.any() and settings.batch_norm == "frozen"
+    with _steps(model, retain, settings, rng) as step:
+        twin = always_refreshed(model, retain, rng) if erases else None
+        lesson = Lesson(model, task, retain, competent, incompetent, settings, step, twin)
+        for _ in range(settings.epochs):
+            sizes = len(task.forget), with_random_remainder(similar, len(retain), count, rng)
+            if settings.sbc:
+                lesson.teach(smart_batches(*sizes, settings.batch_size, settings.beta, rng), rng)
+            else:
+                lesson.teach(shuffled_batches(*sizes, settings.batch_size, rng), rng)
+            if goal is not None and _has_come_down(model, task, goal):
+                break
+
+
+@contextmanager
+def _steps(
+    model: Classifier, retain: Records, settings: Settings, rng: np.random.Generator
+) -> Iterator[Step]:
+    if settings.optimizer == "adam":
+        yield adam_steps(model, settings.lr)
+        return
+    with editing(model, retain.sample(MOST_PROTECTED, rng)) as editor:
+        yield lambda loss: editor.lower(loss, settings.step)
+
+
+def _retained_count(task: Task, tf: float | None) -> int:
+    if tf is None:
+        return min(len(task.anchors), max(LEAST_RETAINED, 2 * len(task.forget)))
+    return max(1, round(tf * len(task.anchors)))
+
+
+def _sample(
+    task: Task, count: int, sf: float, rng: np.random.Generator
+) -> tuple[Records, Integers, Teacher]:
+    """Return the records to draw from, the rows that SBS chose, and the competent teacher."""
+    model = task.original
+    if not sf:
+        retain = task.anchors.sample(count, rng)
+        return retain, np.empty(0, np.int64), teacher_of(model, retain, task)
+    # The one pass that gives the features gives the teacher's outputs too.
+    kept, unwanted = observe(model, task.anchors), observe(model, task.forget)
+    similar = most_similar(
+        model.tensor(kept.features), model.tensor(unwanted.features), k=round(sf * count)
+    )
+    return task.anchors, similar, teacher_of(model, task.anchors, task, model.tensor(kept.logits))
+
+
+def _matched_teacher(task: Task, goal: Floats) -> Teacher:
+    model, forget = task.original, task.survey.forget
+    shifts = np.zeros_like(forget.logits)
+    shifts[np.arange(len(forget)), forget.labels] = goal - forget.margins
+    original = teacher_of(model, task.forget, task, model.tensor(forget.logits))
+    return lambda rows, inputs: original(rows, inputs) + model.tensor(shifts[rows])
+
+
+def _has_come_down(model: Classifier, task: Task, goal: Floats) -> bool:
+    """Compare the labels' mean probability with the teacher's. An erased label must be gone."""
+    now, erase = observe(model, task.forget), task.survey.erase
+    before, after, wanted = (
+        expit(m[~erase]) for m in (task.survey.forget.margins, now.margins, goal)
+    )
+    level = np.sum(after - wanted) <= np.sum(REST * (before - wanted) + SLACK)
+    return bool(level and np.sum(expit(now.margins[erase])) <= SLACK * erase.sum())

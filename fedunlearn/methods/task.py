@@ -1,0 +1,87 @@
+"""What a method is given, wherever it runs: at a requester, on pooled data, or from the API."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from fedunlearn.configuration import Section
+from fedunlearn.data.records import Records
+from fedunlearn.evidence.assessment import assess
+from fedunlearn.evidence.findings import Findings
+from fedunlearn.evidence.survey import Survey, lent_for, take_survey
+from fedunlearn.methods import Method
+from fedunlearn.models.augmentation import augmented
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import seeded
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Past
+from fedunlearn.training import batches
+
+
+@dataclass(frozen=True)
+class Task:
+    original: Classifier
+    """The model before the request. It must not be changed."""
+    forget: Records
+    retain: Records
+    reference: Records
+    """Records that were never trained on. There may be none."""
+    gone: list[int]
+    """Classes that nobody trains on any more."""
+    seed: int
+    past: Past | None = None
+    augment: bool = False
+
+    @cached_property
+    def survey(self) -> Survey:
+        """The original model's view of the records, and which of them must lose their label."""
+        return take_survey(
+            self.original,
+            forget=self.forget,
+            retain=self.retain,
+            reference=self.reference,
+            gone=self.gone,
+            rng=stream(self.seed, "survey"),
+        )
+
+    @cached_property
+    def anchors(self) -> Records:
+        """The retained records; where those are few, with half of the reference set."""
+        lent = self.reference[: lent_for(self.retain, self.reference)]
+        anchors = self.retain + lent[~lent.having(self.gone)]
+        if len(anchors) < 2:
+            raise ValueError("this method needs retained records, or a reference set")
+        return anchors
+
+    @property
+    def unseen(self) -> Records:
+        """The reference records that are no anchors."""
+        return self.reference[lent_for(self.retain, self.reference) :]
+
+    def inputs(self, records: Records, rng: np.random.Generator) -> Tensor:
+        """Make a batch to train on, augmented if the model's training was."""
+        if self.augment:
+            return augmented(self.original, records.images, rng)
+        return self.original.inputs(records.images)
+
+    def batches(
+        self, records: Records, size: int, rng: np.random.Generator
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield one shuffled epoch of inputs and labels."""
+        for rows in batches(len(records), size, rng):
+            yield self.inputs(records[rows], rng), self.original.tensor(records.labels[rows])
+
+    def solved_by(self, method: Method, settings: Section) -> Classifier:
+        """Return the candidate that a method makes of the original model."""
+        model, rng = self.original.copy(), stream(self.seed, "unlearning")
+        if len(self.forget):
+            with seeded(stream(self.seed, "dropout")):
+                method.module.unlearn(model, self, settings, rng)
+        model.network.eval().zero_grad()
+        return model
+
+    def assessed(self, candidate: Classifier, *, steered: bool) -> Findings:
+        return assess(self.survey, candidate, stream(self.seed, "assessment"), steered=steered)

@@ -1,0 +1,65 @@
+"""Builds the network that the `model` settings name."""
+
+import os
+import pkgutil
+import sys
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torchvision import models
+
+from fedunlearn.errors import BadInput, one_line, unknown
+from fedunlearn.settings import Architecture, Blueprint
+
+GROUPS = 32
+RESNETS = ("resnet", "resnext", "wide_resnet")
+
+
+def build_network(blueprint: Blueprint) -> nn.Module:
+    """Its weights come from torch's random state; nothing is downloaded."""
+    architecture, name = blueprint.architecture, blueprint.architecture.name
+    if name.startswith(RESNETS) and name in models.list_models(models):
+        return _resnet(architecture, blueprint.classes)
+    if architecture != Architecture(name=name):
+        raise BadInput(f"model.stem and model.norm are for torchvision's ResNets, not for {name}.")
+    if not architecture.is_factory and name not in models.list_models(models):
+        raise unknown("model", name, models.list_models(models))
+    try:
+        if architecture.is_factory:
+            network = _factory(name)(num_classes=blueprint.classes)
+        else:
+            network = models.get_model(name, num_classes=blueprint.classes, **_options(blueprint))
+    except Exception as error:  # the user's own code, or torchvision's assertions
+        raise BadInput(f"Cannot build the model {name}: {one_line(error)}.") from None
+    if not isinstance(network, nn.Module):
+        raise BadInput(f"{name} must return a torch.nn.Module, not {type(network).__name__}.")
+    return network
+
+
+def _resnet(architecture: Architecture, classes: int) -> nn.Module:
+    norm = partial(nn.GroupNorm, GROUPS) if architecture.norm == "group" else nn.BatchNorm2d
+    network: nn.Module = models.get_model(
+        architecture.name, num_classes=classes, norm_layer=norm, zero_init_residual=True
+    )
+    if architecture.stem == "3x3":
+        stem = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
+        nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
+        network.conv1, network.maxpool = stem, nn.Identity()
+    return network
+
+
+def _options(blueprint: Blueprint) -> dict[str, Any]:
+    name, size = blueprint.architecture.name, blueprint.image_size
+    if name in ("googlenet", "inception_v3"):
+        return {"aux_logits": False, "init_weights": True}
+    if name.startswith("vit_"):
+        return {"image_size": size}
+    return {"input_size": (size, size)} if name.startswith("maxvit") else {}
+
+
+def _factory(name: str) -> Any:
+    """A module beside the user is found too. It comes last, so it can hide no installed one."""
+    if (here := os.getcwd()) not in sys.path:  # noqa: PTH109
+        sys.path.append(here)
+    return pkgutil.resolve_name(name)

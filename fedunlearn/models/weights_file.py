@@ -1,0 +1,63 @@
+"""Weights as users bring and take them: safetensors that plain torchvision loads."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+
+from fedunlearn.errors import BadInput
+from fedunlearn.models.classifier import MEAN, STD, Classifier
+from fedunlearn.models.hardware import Hardware
+from fedunlearn.models.small_maps import unfolded_weights
+from fedunlearn.settings import Blueprint
+from fedunlearn.store.atomic import write_atomically
+from fedunlearn.weights import Weights, is_finite
+
+
+def write_model(
+    file: Path, model: Classifier, blueprint: Blueprint, classes: Sequence[str], **facts: object
+) -> None:
+    """Each fact in the metadata is JSON, unless it is text already."""
+    facts |= {
+        "mean": MEAN,
+        "std": STD,
+        "image_size": blueprint.image_size,
+        "classes": classes,
+        "architecture": blueprint.architecture.model_dump(),
+    }
+    metadata = {key: v if isinstance(v, str) else json.dumps(v) for key, v in facts.items()}
+    write_atomically(file, safetensors.torch.save(unfolded_weights(model.network), metadata))
+
+
+def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) -> Weights:
+    """With `any_head`, a last layer that was made for other classes is left out."""
+    try:
+        given = safetensors.torch.load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise BadInput(
+            f"Cannot read {file} as safetensors ({error}). Pickled weights are never loaded."
+        ) from None
+    model = Classifier.build(blueprint, Hardware())
+    wanted = unfolded_weights(model.network)
+    head = next(name for name, module in model.network.named_modules() if module is model.head)
+    fitting = {
+        name: given[name].to(like.dtype)
+        for name, like in wanted.items()
+        if name in given and given[name].shape == like.shape
+    }
+    optional = ("num_batches_tracked", *([f"{head}.weight", f"{head}.bias"] if any_head else []))
+    if wrong := [name for name in wanted if name not in fitting and not name.endswith(optional)]:
+        found = f"has shape {list(given[wrong[0]].shape)}" if wrong[0] in given else "is missing"
+        raise BadInput(
+            f"{file} does not fit {blueprint.architecture.name} with {blueprint.classes} classes: "
+            f'"{wrong[0]}" {found}, and {len(wrong) - 1} more do not fit.'
+        )
+    # A larger model of the same family has every tensor that a smaller one needs.
+    if extra := [name for name in given if name not in wanted and "aux" not in name.lower()]:
+        raise BadInput(f'{file} has "{extra[0]}", which {blueprint.architecture.name} has not.')
+    weights = {name: tensor.numpy() for name, tensor in fitting.items()}
+    if not is_finite(weights):
+        raise BadInput(f"{file} has weights that are not finite.")
+    return weights

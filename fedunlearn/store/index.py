@@ -1,0 +1,34 @@
+"""The names of stored records. Nothing but an index holds a record id or a patient id."""
+
+import json
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+
+from fedunlearn.data.dataset import Dataset
+from fedunlearn.errors import BadInput
+from fedunlearn.store.atomic import write_atomically
+
+COLUMNS = ("ids", "patients", "clients", "splits")
+
+
+class UnknownRecords(BadInput):
+    """Its message quotes an id, so it must not reach anything that the server stores."""
+
+
+class Index:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def create(self, dataset: Dataset) -> None:
+        columns = {name: getattr(dataset, name).tolist() for name in COLUMNS}
+        write_atomically(self.path, json.dumps(columns).encode())
+
+    @cached_property
+    def columns(self) -> dict[str, list[str]]:
+        columns: dict[str, list[str]] = json.loads(self.path.read_bytes())
+        return columns
+
+    def rows_with(self, column: str, names: Collection[str]) -> list[int]:
+        wanted = set(names)
+        return [row for row, name in enumerate(self.columns[column]) if name in wanted]
