@@ -3,10 +3,33 @@
 Flower loads this before it starts Ray, so torch, which takes seconds, is imported only on use.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-app = ClientApp()
+from clients import inquiry
+from clients.place import find_site
+from fedunlearn.flower.discretion import error_reply
+from fedunlearn.flower.messages import Order, unpack
+
+
+def discreet(
+    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+) -> Message:
+    try:
+        return call_next(message, context)
+    except Exception as error:
+        names = []
+        with suppress(OSError, ValueError):
+            columns = find_site(unpack(message.content, Order), context).index.columns
+            names = columns["ids"] + columns["patients"]
+        return error_reply(message, error, names)
+
+
+app = ClientApp(mods=[discreet])
+app.query("requests")(inquiry.answer)
 
 
 @app.train()

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 
 import joblib
 from flwr.app import Context, Message
 
+from clients.place import open_site, runtime_of
 from fedunlearn.data.records import Records
-from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
 from fedunlearn.flower.garbage import free_old_messages
 from fedunlearn.flower.handler import handle_audit, handle_measurement, handle_unlearning
@@ -27,7 +26,7 @@ from fedunlearn.models.hardware import Hardware, threads
 from fedunlearn.randomness import stream
 from fedunlearn.request import FEW
 from fedunlearn.settings import Blueprint
-from fedunlearn.store.site import Site
+from fedunlearn.store.mailbox import Mailbox
 from fedunlearn.training import train_locally
 from fedunlearn.weights import Weights
 
@@ -35,16 +34,17 @@ from fedunlearn.weights import Weights
 def train(message: Message, context: Context) -> Message:
     free_old_messages()
     order = messages.unpack(message.content, TrainOrder)
-    records = _site(order, context).retained(retired=order.retired, trial=order.trial)
-    reply = TrainReply(records=len(records), classes=records.classes)
-    if not len(records):
-        return Message(messages.pack(reply), reply_to=message)
-    model = _model(message, order)
-    rng = stream(order.blueprint.seed, "training", order.client, order.server_round)
-    with threads(order.runtime.cpus_per_client):
-        train_locally(model, records, order.training, server_round=order.server_round, rng=rng)
-    content = messages.pack(reply, model=messages.pack_weights(model.weights()))
-    return Message(content, reply_to=message)
+    site, parts = open_site(order, context), {}
+    if len(records := site.retained(retired=order.retired, trial=order.trial)):
+        model = _model(message, order, context)
+        rng = stream(order.blueprint.seed, "training", order.client, order.server_round)
+        with threads(runtime_of(order, context).cpus_per_client):
+            train_locally(model, records, order.training, server_round=order.server_round, rng=rng)
+        parts["model"] = messages.pack_weights(model.weights())
+    reply = TrainReply(
+        records=len(records), classes=records.classes, has_filings=bool(Mailbox(site).unheard())
+    )
+    return Message(messages.pack(reply, **parts), reply_to=message)
 
 
 def unlearn(message: Message, context: Context) -> Message:
@@ -61,7 +61,7 @@ def audit(message: Message, context: Context) -> Message:
 
 def channels(message: Message, context: Context) -> Message:
     order = messages.unpack(message.content, ChannelOrder)
-    site, model = _site(order, context), _model(message, order)
+    site, model = open_site(order, context), _model(message, order, context)
     retain = site.retained(retired=order.retired, trial=order.trial)
 
     def means(records: Records) -> ChannelMeans | None:
@@ -79,25 +79,16 @@ def channels(message: Message, context: Context) -> Message:
 
 def _serve_request(handle: Callable[..., Message], message: Message, context: Context) -> Message:
     order = messages.unpack(message.content, RequestOrder)
-    site = _site(order, context)
+    site = open_site(order, context)
     forget = site.forget_set(order.request)
     retain = site.retained(retired=order.retired, trial=order.trial)
     # No other client works during a request, so the requester takes every core.
     with threads(joblib.cpu_count()):
-        return handle(message, _model(message, order), forget=forget, retain=retain)
+        return handle(message, _model(message, order, context), forget=forget, retain=retain)
 
 
-def _site(order: Order, context: Context) -> Site:
-    site = Site.simulated(Path(str(context.run_config["directory"])), order.client)
-    if not site.exists():
-        raise Failure("its files are gone")
-    for request in order.excluded:
-        site.exclude(request)
-    return site
-
-
-def _model(message: Message, order: Order) -> Classifier:
-    model, like = _blank_model(order.blueprint, Hardware.choose(order.runtime))
+def _model(message: Message, order: Order, context: Context) -> Classifier:
+    model, like = _blank_model(order.blueprint, Hardware.choose(runtime_of(order, context)))
     return model.load(messages.unpack_model(message.content, like=like))
 
 

@@ -1,15 +1,45 @@
 """The server's own check of a candidate, on validation data that no client sees."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.stats import binom
 
 from fedunlearn.data.records import Integers, Mask
-from fedunlearn.evidence.findings import Finding
+from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, overall
 from fedunlearn.evidence.verdicts import CLASS_CEILING
 
 LEVEL = 0.05
+NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
+
+
+@dataclass(frozen=True)
+class Ruling:
+    verdict: Verdict
+    reasons: list[str]
+    refusals: list[str]
+
+
+def rule(
+    findings: Sequence[Finding],
+    *,
+    labels: Integers,
+    baseline: Mask,
+    correct: Mask,
+    classes: Sequence[str],
+    gone: Collection[int],
+    erased: Collection[int],
+    budget: float,
+) -> Ruling:
+    """Join the requester's findings and the guard's. `erased` classes must be gone by now."""
+    survivors = surviving_classes(labels=labels, correct=correct, classes=classes, erased=erased)
+    findings = [NOT_FINITE] if NOT_FINITE in findings else [*findings, *survivors]
+    refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
+    refusals += objections(
+        labels=labels, baseline=baseline, correct=correct, classes=classes, gone=gone, budget=budget
+    )
+    return Ruling(overall(findings), [finding.reason for finding in findings], refusals)
 
 
 def objections(

@@ -1,6 +1,9 @@
 """What one Flower run is to do. Starting Flower is slow, so a run can have several steps."""
 
-from typing import Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
 
 from fedunlearn.configuration import Given, dotted, parse, split_off
 from fedunlearn.documents import Document
@@ -10,8 +13,6 @@ from fedunlearn.request import FEW, Request
 from fedunlearn.settings import Forgetting, Guard, Runtime
 from fedunlearn.store.state import State
 
-JOB_FILE = "job.json"
-NEWS_FILE = "news.jsonl"
 PLACES = {"pool": [Needs.POOLED], "requester": [Needs.POOLED, Needs.REQUESTER]}
 
 
@@ -46,6 +47,22 @@ class Plan(Document):
             )
         return cls(options=options, method=method, settings=settings, audit=audit, dry_run=dry_run)
 
+    @property
+    def needs(self) -> Needs:
+        needs = find_method(self.method).needs
+        return Needs.REQUESTER if (needs, self.options.at) == (Needs.POOLED, "requester") else needs
+
+    def check_place(self, state: State) -> None:
+        """Refuse a method that this federation could run for no request."""
+        if self.needs is Needs.POOLED and state.address:
+            raise BadInput(
+                f"{self.method} needs pooled data, and a deployment never pulls images from its "
+                "sites. Run it at the requester with --at requester, or on data that you hold "
+                "with `fedunlearn central`."
+            )
+        if self.needs is Needs.HISTORY and not state.settings.store_updates:
+            raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
+
     def serving(self, request: Request, state: State) -> "Forget":
         step = Forget(request=request, **dict(self))
         step.check_needs(state)
@@ -55,11 +72,6 @@ class Plan(Document):
 class Forget(Plan):
     step: Literal["forget"] = "forget"
     request: Request
-
-    @property
-    def needs(self) -> Needs:
-        needs = find_method(self.method).needs
-        return Needs.REQUESTER if (needs, self.options.at) == (Needs.POOLED, "requester") else needs
 
     @property
     def involves_others(self) -> bool:
@@ -73,21 +85,35 @@ class Forget(Plan):
         """Refuse, before any work, a method that cannot have what it needs."""
         if self.is_settled(state):
             return
+        self.check_place(state)
         needs = self.needs
-        if needs is Needs.HISTORY and not state.settings.store_updates:
-            raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
         if needs is Needs.HISTORY and not state.has_every_update:
             raise BadInput(f"{self.method} needs every round's updates; a request has ended them.")
-        if needs is Needs.EVERYONE and self.request.records is None:
+        is_few = self.request.records is None and self.request.kind in ("records", "patient")
+        if needs is Needs.EVERYONE and is_few:
             raise BadInput(
                 f"{self.method} needs figures from the requester, on {FEW} or more records."
             )
 
 
+class Collect(Document):
+    """Ask a deployment's sites for their requests now, and serve them."""
+
+    step: Literal["collect"] = "collect"
+
+
+class Serve(Document):
+    """Be a deployment's server: do the operator's jobs, and between them the sites' requests."""
+
+    step: Literal["serve"] = "serve"
+    plan: Plan
+    interval: float
+
+
 class Job(Document):
     runtime: Runtime
-    steps: list[Train | Forget]
+    steps: Sequence[Annotated[Train | Forget | Collect | Serve, Field(discriminator="step")]]
 
     @property
     def needs_every_client(self) -> bool:
-        return any(isinstance(step, Train) or step.involves_others for step in self.steps)
+        return any(not isinstance(step, Forget) or step.involves_others for step in self.steps)

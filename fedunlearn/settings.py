@@ -170,6 +170,8 @@ class Runtime(Section):
     cpus_per_client: int = Field(1, ge=1)
     gpus_per_client: float | None = Field(None, gt=0, le=1)
     timeout: float = Field(3600, gt=0)
+    wave: int | None = Field(None, ge=1)
+    """How many clients may have a message at once."""
 
 
 class Settings(Source):

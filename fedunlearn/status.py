@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedunlearn.deployment.post import Post
 from fedunlearn.request import Request
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.state import State
@@ -12,6 +13,11 @@ def status_of(federation: Federation) -> dict[str, Any]:
     open_first = sorted(state.requests.values(), key=lambda request: state.is_applied(request.id))
     return {
         "requests": [_request(request, state) for request in open_first],
+        "proposals": [
+            {"request": r.id, "client": r.client, "label": state.classes[r.label or 0]}
+            for r in state.proposals
+        ],
+        "server": _server(federation) if state.address else None,
         "round": state.round,
         "planned_rounds": state.planned_rounds,
         "clients": [{"name": name, "status": state.standing(name)} for name in state.clients],
@@ -25,6 +31,16 @@ def status_of(federation: Federation) -> dict[str, Any]:
         ],
         "settings": state.settings.model_dump(exclude={"runtime", "rounds"}),
         "ledger_head": federation.head.hash,
+    }
+
+
+def _server(federation: Federation) -> dict[str, Any]:
+    state, connected = federation.state, Post(federation.directory).connected()
+    return {
+        "address": state.address,
+        "running": connected is not None,
+        "connected": connected or [],
+        "revoked": [client for client in state.clients if client not in state.keys],
     }
 
 

@@ -1,6 +1,5 @@
 """A model's state as named arrays: its flat form for messages, and FedAvg's mean."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,18 +35,38 @@ def is_finite(weights: Weights) -> bool:
     return all(np.isfinite(array).all() for array in weights.values())
 
 
-def weighted_mean(updates: Mapping[str, tuple[Weights, int]]) -> Weights:
-    """Average clients' weights by their record counts, in an order that only their names decide."""
-    ordered = [updates[client] for client in sorted(updates)]
-    total = sum(count for _, count in ordered)
-    mean = {}
-    for name, first in ordered[0][0].items():
-        is_float = first.dtype.kind == "f"
-        result = np.zeros(first.shape, first.dtype if is_float else np.float64)
-        for weights, count in ordered:
-            result += weights[name] * (count / total)
-        mean[name] = result if is_float else np.asarray(result.round(), first.dtype)
-    return mean
+class WeightedMean:
+    """FedAvg's mean, taken one update at a time. The same order gives the same bits."""
+
+    def __init__(self) -> None:
+        self.records = 0
+        self._sums: Weights = {}
+        self._types: dict[str, np.dtype[Any]] = {}
+
+    def add(self, weights: Weights, records: int) -> None:
+        self.records += records
+        for name, array in weights.items():
+            if name not in self._sums:
+                self._types[name] = array.dtype
+                self._sums[name] = np.zeros(array.shape, np.result_type(array, np.float32))
+            self._sums[name] += array * self._sums[name].dtype.type(records)
+
+    def result(self) -> Weights:
+        means = {name: total / self.records for name, total in self._sums.items()}
+        return {
+            name: np.asarray(means[name] if kind.kind == "f" else means[name].round(), kind)
+            for name, kind in self._types.items()
+        }
+
+
+def is_plausible(update: Weights, start: Weights) -> bool:
+    """Whether training could have led from `start` to this. Junk can be finite, too."""
+    before, after = (
+        sum(float(np.vdot(weights[name], weights[name])) for name in _parameters(weights)) ** 0.5
+        for weights in (start, update)
+    )
+    variances = (array for name, array in update.items() if name.endswith("running_var"))
+    return before / 50 <= after <= 10 * before and all((array >= 0).all() for array in variances)
 
 
 def parameter_vector(weights: Weights) -> NDArray[np.float32]:

@@ -1,6 +1,5 @@
 """The ServerApp. It carries out a job, which comes from the CLI or from Flower's run config."""
 
-import os
 from logging import INFO, WARNING
 from pathlib import Path
 
@@ -8,9 +7,10 @@ from flwr.app import Context
 from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
-from fedunlearn.errors import Failure, one_line
-from fedunlearn.job import JOB_FILE, NEWS_FILE, Job
-from fedunlearn.progress import Ended, Issued, News, Notice, Progress, Reporter, Started
+from fedunlearn.errors import Failure
+from fedunlearn.job import Job, Serve
+from fedunlearn.processes.errand import Errand
+from fedunlearn.progress import Issued, News, Notice, Progress, Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.federation import Federation
 from server.run_config import job_from
@@ -21,7 +21,9 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     if folder := context.run_config["job"]:
-        _work_for_cli(grid, Path(str(context.run_config["directory"])), Path(str(folder)))
+        errand = Errand(Path(str(folder)))
+        directory = errand.federation.resolve()
+        errand.carry_out(lambda job, report: _carry_out(job, Federation(directory), grid, report))
         return
     with job_from(context.run_config, _log) as (federation, job):
         for receipt in _carry_out(job, federation, grid, _log):
@@ -31,24 +33,14 @@ def main(grid: Grid, context: Context) -> None:
 
 def _carry_out(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
     # Flower holds Ray back while this module loads. Imported here, torch loads as Ray starts.
-    from server.steps import carry_out
+    from server.service import Service
+    from server.steps import simulate
 
-    return carry_out(job, federation, grid, report)
-
-
-def _work_for_cli(grid: Grid, directory: Path, folder: Path) -> None:
-    def report(news: News) -> None:
-        with (folder / NEWS_FILE).open("a", encoding="utf-8") as file:
-            file.write(news.model_dump_json() + "\n")
-
-    report(Started(pid=os.getpid()))
-    try:
-        job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
-        _carry_out(job, Federation(directory), grid, report)
-    except Exception as error:
-        report(Ended(error=one_line(error)))
-        raise
-    report(Ended())
+    if isinstance(step := job.steps[0], Serve):
+        Service(federation, grid, step, job.runtime, report).run_forever()
+    if federation.state.address:
+        raise Failure("This federation is deployed; `fedunlearn deploy start` runs its server.")
+    return simulate(job, federation, grid, report)
 
 
 def _log(news: News) -> None:

@@ -64,10 +64,10 @@ class FederationArchive:
         federation, parts = self.federation, []
         for site in filter(Site.exists, map(federation.site, roster.active)):
             for filed in roster.state.requests_of(site.name):
-                site.exclude(filed)
-            trial = roster.trial.id if roster.trial and roster.trial.client == site.name else None
+                site.exclude(roster.state.requests[filed])
+            trial = roster.trial if roster.trial and roster.trial.client == site.name else None
             parts.append(site.retained(retired=roster.retired, trial=trial))
-        forget = federation.site(request.client).forget_set(request.id)
+        forget = federation.site(request.client).forget_set(request)
         unseen = federation.split("reference") or federation.split("validation")
         return forget, pool([forget[:0], *parts], federation.directory), unseen
 

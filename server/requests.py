@@ -21,9 +21,11 @@ def serve_request(run: Run, step: Forget) -> Receipt:
     if step.dry_run:
         return write_receipt(run, step, attempt(run, step))
     try:
+        step.check_needs(run.state)
         _commit(run, step, attempt(run, step))
     except Exception as error:
-        federation.record(Failed(request=request.id, error=one_line(error)))
+        if run.state.errors.get(request.id) != one_line(error):
+            federation.record(Failed(request=request.id, error=one_line(error)))
         raise
     federation.settle()
     run.record_test_score()

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedunlearn import guard
 from fedunlearn.data.records import Mask
-from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, overall
+from fedunlearn.evidence.findings import Finding, Verdict
 from fedunlearn.receipt import Audit
 from fedunlearn.settings import Guard
 from fedunlearn.weights import is_finite
@@ -18,7 +18,6 @@ EXACT = "The model was trained again from the start, without the data."
 UNMEASURED = Finding(
     verdict="inconclusive", reason="The requester did not measure the candidate on its records."
 )
-NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,10 @@ def review(
     run: Run, assignment: Assignment, candidate: Candidate, audit: Audit | None, settings: Guard
 ) -> Review:
     started = time.perf_counter()
-    state, reply, labels = run.state, candidate.reply, run.validation.labels
-    leaving = set(reply.leaving if reply else [])
+    state, reply = run.state, candidate.reply
+    # The guard overlooks a class that leaves, so the requester's word is not enough for that.
+    taught = set(assignment.order["classes_elsewhere"]) - set(assignment.roster.retired)
+    leaving = set(reply.leaving if reply else []) & (set(range(len(state.classes))) - taught)
     # Any class request of the requester's is served too if it withdraws.
     request = assignment.request
     own = state.requests_of(request.client, ["class"]) if request.kind == "client" else []
@@ -51,33 +52,27 @@ def review(
     before = run.validate(assignment.weights)
     after = run.validate(candidate.weights) if finite else np.zeros_like(before)
 
-    verdict: Verdict
     if finite and assignment.method.exact:
         # The guard has no say: were retraining refused for its cost, there would be no way out.
-        verdict, reasons, refusals = "exact", [EXACT], []
+        ruling = guard.Ruling("exact", [EXACT], [])
     else:
-        findings = [*(reply.findings.conclusions if reply else [UNMEASURED])]
+        findings = reply.findings.conclusions if reply else [UNMEASURED]
         if audit and (audit.tests or reply):
             # The cheap findings guess at what a retrained model would do. The audit has one.
-            findings = [*audit.conclusions]
+            findings = audit.conclusions
         applied = (r for r in state.requests.values() if state.is_applied(r.id))
-        erased = leaving | {request.label for request in applied if request.label is not None}
-        findings += guard.surviving_classes(
-            labels=labels, correct=after, classes=state.classes, erased=sorted(erased)
-        )
-        findings = findings if finite else [NOT_FINITE]
-        verdict, reasons = overall(findings), [finding.reason for finding in findings]
-        refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
-        refusals += guard.objections(
-            labels=labels,
+        ruling = guard.rule(
+            findings if finite else [guard.NOT_FINITE],
+            labels=run.validation.labels,
             baseline=run.from_digits(state.baseline) if state.baseline else before,
             correct=after,
             classes=state.classes,
             gone=gone,
+            erased=sorted(leaving | {r.label for r in applied if r.label is not None}),
             budget=settings.budget,
         )
-    seconds = time.perf_counter() - started
-    return Review(verdict, reasons + candidate.notes, refusals, gone, before, after, seconds)
+    reasons, seconds = ruling.reasons + candidate.notes, time.perf_counter() - started
+    return Review(ruling.verdict, reasons, ruling.refusals, gone, before, after, seconds)
 
 
 def _untaught(run: Run) -> set[int]:

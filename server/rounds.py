@@ -2,15 +2,18 @@
 
 import time
 
+from fedunlearn.errors import Failure
 from fedunlearn.progress import Notice, Progress
 from fedunlearn.report.wording import percent
 from fedunlearn.store.events import Trained
 from server.archive import announce_disk_cost, store_updates
+from server.inbox import Inbox
 from server.run import Run
 from strategies.fedavg import FedAvg
 
 
-def train(run: Run, total: int) -> None:
+def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
+    """A deployment serves its sites' requests between rounds."""
     federation, strategy = run.federation, FedAvg(run.roster, like=run.first_weights)
     federation.plan(total)
     rounds = range(run.state.round + 1, total + 1)
@@ -43,4 +46,8 @@ def train(run: Run, total: int) -> None:
             run.report(Notice(text=note))
         detail = f"validation accuracy {percent(accuracy)}"
         run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
+        if inbox and inbox.attend(run, skipped=strategy.attendance.quiet):
+            weights = run.current_weights()
+        if not run.state.active:
+            raise Failure("Every client has withdrawn, so there is nobody to train.")
     run.record_test_score()

@@ -1,9 +1,6 @@
 """What the steps of one Flower run share: the federation, the clients, and the server's model."""
 
-from collections.abc import Mapping
-
 import numpy as np
-from flwr.serverapp import Grid
 
 from fedunlearn.data.records import Mask
 from fedunlearn.flower.link import Link
@@ -14,32 +11,31 @@ from fedunlearn.scoring import score
 from fedunlearn.settings import Runtime
 from fedunlearn.store.events import Scored
 from fedunlearn.store.federation import Federation
+from fedunlearn.store.state import State
 from fedunlearn.weights import Weights
 from strategies.roster import Roster
 
 
 class Run:
     def __init__(
-        self,
-        federation: Federation,
-        grid: Grid,
-        nodes: Mapping[str, int],
-        runtime: Runtime,
-        report: Reporter,
+        self, federation: Federation, link: Link, runtime: Runtime, report: Reporter
     ) -> None:
         self.federation = federation
-        self.state = state = federation.state
+        self.link = link
+        self.runtime = runtime
         self.report = report
-        self.link = Link(
-            grid,
-            nodes,
-            timeout=runtime.timeout,
-            is_withdrawn=lambda client: state.standing(client) == "withdrawn",
-        )
-        self.roster = Roster(self.link, state, runtime)
         self.validation = federation.split("validation")
-        self.model = Classifier.build(state.blueprint, Hardware.choose(runtime), federation.start())
+        hardware = Hardware.choose(runtime)
+        self.model = Classifier.build(self.state.blueprint, hardware, federation.start())
         self.first_weights = self.model.weights()
+
+    @property
+    def state(self) -> State:
+        return self.federation.state
+
+    @property
+    def roster(self) -> Roster:
+        return Roster(self.link, self.state, self.runtime)
 
     def current_weights(self) -> Weights:
         checkpoint = self.state.model

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedunlearn import intake
 from fedunlearn.configuration import gather, split_off
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Forget, Job, Plan, Train
 from fedunlearn.methods import DEFAULT, PREFIX
 from fedunlearn.progress import Reporter
-from fedunlearn.simulation import intake
 from fedunlearn.simulation.founding import open_or_found
 from fedunlearn.store.creation import settings_for
 from fedunlearn.store.federation import Federation

@@ -1,25 +1,52 @@
 """Carries out a job, step by step."""
 
+import joblib
 from flwr.serverapp import Grid
 
-from fedunlearn.flower.link import seat_simulated
-from fedunlearn.job import Job, Train
+from fedunlearn.flower.link import Link
+from fedunlearn.flower.seating import seat_simulated
+from fedunlearn.job import Collect, Forget, Job, Serve, Train
 from fedunlearn.progress import Issued, Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.federation import Federation
+from server.inbox import Inbox
 from server.requests import serve_request
 from server.rounds import train
 from server.run import Run
 
 
-def carry_out(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
+def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
     """The caller holds the federation's lock."""
-    run = Run(federation, grid, seat_simulated(grid, federation.state.clients), job.runtime, report)
+    nodes = seat_simulated(grid, federation.state.clients)
+    link = Link(
+        grid,
+        lambda: nodes,
+        timeout=job.runtime.timeout,
+        # Two for each actor, so that none waits for the server.
+        window=job.runtime.wave or 2 * max(1, joblib.cpu_count() // job.runtime.cpus_per_client),
+        pause=0.01,
+        is_withdrawn=lambda client: federation.state.standing(client) == "withdrawn",
+    )
+    return carry_out(job, Run(federation, link, job.runtime, report))
+
+
+def carry_out(job: Job, run: Run, inbox: Inbox | None = None) -> list[Receipt]:
+    """Only a deployment has an inbox."""
     receipts = []
     for step in job.steps:
-        if isinstance(step, Train):
-            train(run, step.rounds)
-        else:
-            receipts.append(serve_request(run, step))
-            report(Issued(receipt=receipts[-1]))
+        issued = []
+        match step:
+            case Train():
+                train(run, step.rounds, inbox)
+            case Forget():
+                issued = [serve_request(run, step)]
+                if inbox and not step.dry_run:
+                    inbox.deliver(run)
+            case Collect() if inbox:
+                issued = inbox.attend(run, patient=False)
+            case Collect() | Serve():
+                raise ValueError(f"the step {step.step} is for a deployment's server")
+        for receipt in issued:
+            run.report(Issued(receipt=receipt))
+        receipts += issued
     return receipts

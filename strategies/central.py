@@ -2,7 +2,6 @@
 
 import time
 
-from fedunlearn.errors import Failure
 from fedunlearn.methods.task import Task
 from strategies.assignment import Assignment, Candidate
 
@@ -18,9 +17,6 @@ def answer(assignment: Assignment) -> Candidate:
         gone=sorted({*roster.retired, *(set(forget.classes) - set(retain.classes))}),
         seed=roster.seed,
     )
-    try:
-        model = task.solved_by(assignment.method, assignment.method.settings(assignment.settings))
-    except ValueError as error:
-        raise Failure(f"The centralized job failed: {error}.") from None
+    model = task.solved_by(assignment.method, assignment.method.settings(assignment.settings))
     note = "A centralized job did this, and read the records of every client."
     return Candidate(model.weights(), time.perf_counter() - started, notes=[note])

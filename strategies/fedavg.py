@@ -16,7 +16,7 @@ from fedunlearn.flower.link import error_of
 from fedunlearn.flower.messages import TrainOrder, TrainReply
 from fedunlearn.progress import Progress
 from fedunlearn.randomness import stream
-from fedunlearn.weights import Weights, is_finite, weighted_mean
+from fedunlearn.weights import WeightedMean, Weights, is_finite, is_plausible
 from strategies.assignment import Assignment
 from strategies.roster import Roster
 
@@ -30,6 +30,8 @@ class Attendance:
     dropped: dict[str, str] = field(default_factory=dict)
     updates: dict[str, tuple[Weights, int]] = field(default_factory=dict)
     """Kept only if the federation stores them."""
+    quiet: set[str] = field(default_factory=set)
+    """Those that said that they have filed no new request."""
 
     @property
     def notes(self) -> list[str]:
@@ -45,7 +47,7 @@ class FedAvg(Strategy):
         self.roster = roster
         self.settings = roster.state.settings
         self.attendance = Attendance(0)
-        self._like = like
+        self._start = like
 
     def run_round(self, server_round: int, weights: Weights) -> Weights:
         """`Strategy.start` always counts from round 1, so it cannot resume; this can."""
@@ -65,60 +67,71 @@ class FedAvg(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        for client in self.sample(server_round):
-            fields = self.roster.order_for(client)
-            order = TrainOrder(**fields, server_round=server_round, training=self.settings.training)
-            yield self.roster.link.message(order, model=arrays)
+        self._start, training = (
+            messages.unpack_weights(arrays, like=self._start),
+            self.settings.training,
+        )
+        orders = (
+            TrainOrder(
+                **self.roster.order_for(client), server_round=server_round, training=training
+            )
+            for client in self.sample(server_round)
+        )
+        return self.roster.link.messages(orders, model=arrays)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        link, asked = self.roster.link, self.sample(server_round)
-        reply_of = {link.sender(reply): reply for reply in replies}
+        """Each update is added as it comes, and then let go."""
+        link, mean, usable = self.roster.link, WeightedMean(), 0
         self.attendance = attendance = Attendance(server_round)
-        updates = {}
-        for client in asked:
+        for message in replies:
+            client = link.sender(message)
             try:
-                reply, update = self._read(reply_of.get(client))
+                reply, update = self._read(message)
             except Failure as problem:
                 attendance.dropped[client] = str(problem)
                 continue
             attendance.classes[client] = reply.classes
+            attendance.quiet |= set() if reply.has_filings else {client}
             if update is not None:
-                updates[client] = update, reply.records
-
-        # Clients without records answer, but can neither make a quorum nor break one.
-        expected = len(updates) + len(attendance.dropped)
-        needed = math.ceil(round(self.settings.training.quorum * expected, 9))
-        if len(updates) < needed:
-            client, why = next(iter(attendance.dropped.items()))
-            raise Failure(
-                f"Round {server_round} got {len(updates)} usable updates, and its quorum is "
-                f"{needed}. {client}: {why}."
-            )
-        if self.roster.state.has_every_update:
-            attendance.updates = updates
-        if not updates:
+                mean.add(update, reply.records)
+                usable += 1
+                if self.roster.state.has_every_update:
+                    attendance.updates[client] = update, reply.records
+        for client in self.sample(server_round):
+            if client not in {*attendance.classes, *attendance.dropped}:
+                attendance.dropped[client] = f"it {link.absence(client)}"
+        self._check_quorum(usable)
+        if not usable:
             return None, None
-        records = sum(count for _, count in updates.values())
-        return messages.pack_weights(weighted_mean(updates)), MetricRecord(
-            {"num-examples": records}
-        )
+        return messages.pack_weights(mean.result()), MetricRecord({"num-examples": mean.records})
 
-    def _read(self, message: Message | None) -> tuple[TrainReply, Weights | None]:
-        if message is None:
-            raise Failure(f"no answer within {self.roster.link.timeout:g} s")
+    def _check_quorum(self, usable: int) -> None:
+        """Clients without records answer, but can neither make a quorum nor break one."""
+        dropped = self.attendance.dropped
+        needed = math.ceil(round(self.settings.training.quorum * (usable + len(dropped)), 9))
+        if usable < needed:
+            client, why = next(iter(dropped.items()))
+            raise Failure(
+                f"Round {self.attendance.server_round} got {usable} usable updates, and its quorum "
+                f"is {needed}. {client}: {why}."
+            )
+
+    def _read(self, message: Message) -> tuple[TrainReply, Weights | None]:
         if message.has_error():
             raise Failure(f"it failed ({error_of(message)})")
         try:
             reply = messages.unpack(message.content, TrainReply)
             if reply.records == 0:
                 return reply, None
-            update = messages.unpack_model(message.content, like=self._like)
+            update = messages.unpack_model(message.content, like=self._start)
         except (KeyError, TypeError, ValueError):
             raise Failure("its update is misshapen") from None
         if not is_finite(update):
             raise Failure("its update is not finite")
+        if not is_plausible(update, self._start):
+            raise Failure("its update is no result of training the model")
         return reply, update
 
     def configure_evaluate(

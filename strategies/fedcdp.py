@@ -27,13 +27,13 @@ def _gather(assignment: Assignment) -> tuple[Floats, Floats]:
     roster, request = assignment.roster, assignment.request
     arrays = messages.pack_weights(assignment.weights)
     orders = (
-        ChannelOrder(**roster.order_for(c), request=request.id if c == request.client else None)
+        ChannelOrder(**roster.order_for(c), request=request if c == request.client else None)
         for c in dict.fromkeys([request.client, *roster.active])
     )
-    answers = roster.link.exchange(roster.link.message(order, model=arrays) for order in orders)
+    answers = roster.link.exchange(roster.link.messages(orders, model=arrays))
     replies = {
         roster.link.sender(message): messages.unpack(message.content, ChannelReply)
-        for message in sorted(answers, key=roster.link.sender)
+        for message in answers
         if message.has_content()
     }
     target = replies[request.client].forget if request.client in replies else None

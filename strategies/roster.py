@@ -44,8 +44,8 @@ class Roster:
             "client": client,
             "blueprint": self.blueprint,
             "runtime": self.runtime,
-            "excluded": self.state.requests_of(client),
-            "trial": self.trial.id if self.trial and self.trial.client == client else None,
+            "excluded": [self.state.requests[r] for r in self.state.requests_of(client)],
+            "trial": self.trial if self.trial and self.trial.client == client else None,
             "retired": self.retired,
         }
 
@@ -53,7 +53,7 @@ class Roster:
         """Return the fields of a `RequestOrder`."""
         state = self.state
         return self.order_for(request.client) | {
-            "request": request.id,
+            "request": request,
             "method": method,
             "classes_elsewhere": sorted(self.classes_of(set(self.active) - {request.client})),
             "past": Past(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from fedunlearn.cli import demo, forget, main, train
+from fedunlearn.cli import main
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.settings import Settings
 from fedunlearn.simulation import launch
@@ -41,8 +41,7 @@ class Cli:
         out, err = io.StringIO(), io.StringIO()
         with contextlib.ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            for command in (demo, forget, train, launch):
-                patch.setattr(command, "run_job", self.grid.run_job)
+            patch.setattr(launch, "simulate", self.grid.simulate)
             stack.enter_context(contextlib.redirect_stdout(out))
             stack.enter_context(contextlib.redirect_stderr(err))
             result = Result(main.run([str(a) for a in arguments]), out.getvalue(), err.getvalue())
@@ -58,6 +57,9 @@ class Cli:
 
 def sets(*pairs):
     return [f"--set={pair}" for pair in pairs]
+
+
+SMALL = sets("model.name=tests.networks:small")
 
 
 def snapshot(directory):

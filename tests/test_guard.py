@@ -1,7 +1,7 @@
 import numpy as np
 
 from fedunlearn import guard
-from fedunlearn.store.events import Trained, to_digits
+from fedunlearn.store.events import Trained
 from fedunlearn.store.federation import Federation
 from tests.conftest import id_file, ids_at, marked_ids, model_of
 
@@ -46,7 +46,7 @@ def test_the_budget_is_counted_from_the_last_round(cli, marked, tmp_path):
     weights = federation.checkpoints.load(federation.state.model)
     weights["fc.bias"][5] = -99
     spent = federation.checkpoints.save(weights, "spent")
-    perfect = to_digits(np.ones(len(federation.split("validation")), bool))
+    perfect = "1" * len(federation.split("validation"))
     fields = dict(federation.state.rounds[-1]) | {
         "model": spent,
         "val_correct": perfect,

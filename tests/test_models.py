@@ -16,7 +16,7 @@ from fedunlearn.settings import Runtime
 from fedunlearn.simulation.resources import Machine, federation_config
 from fedunlearn.store.federation import Federation
 from fedunlearn.training import batches
-from fedunlearn.weights import flatten, unflatten, weighted_mean
+from fedunlearn.weights import WeightedMean, flatten, unflatten
 from tests.conftest import sets
 
 
@@ -86,10 +86,10 @@ def test_the_flat_form_keeps_every_value_and_type():
 
 
 def test_the_mean_is_weighted_and_keeps_integers():
-    def update(value, count):
-        return {"w": np.float32([value]), "seen": np.array(7)}, count
-
-    mean = weighted_mean({"a": update(0, 1), "b": update(3, 1), "c": update(6, 4)})
+    running = WeightedMean()
+    for value, count in [(0, 1), (3, 1), (6, 4)]:
+        running.add({"w": np.float32([value]), "seen": np.array(7)}, count)
+    mean = running.result()
     assert mean["w"] == pytest.approx(4.5)
     assert (mean["seen"], mean["seen"].dtype) == (7, np.int64)
 

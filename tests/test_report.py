@@ -47,7 +47,7 @@ def test_names_stay_text(cli, tiny_arrays, tmp_path, monkeypatch):
         cells = {(row["client"], row["label"]) for row in csv.DictReader(file)}
     assert cells == {("'=1+1", "'=2+2"), (SCRIPT, "")}
     assert "../[red]x" in cli("status", directory).out
-    assert len(list((directory / "clients").iterdir())) == 3
+    assert len(list((directory / "clients").glob("*/index.json"))) == 3
 
 
 def test_the_report_opens_with_what_is_still_open_and_claims_no_more_than_was_shown(cli, tiny):

@@ -19,7 +19,6 @@ import pytest
 from fedunlearn.store.federation import Federation
 from tests.conftest import id_file, model_of, sets
 
-pytestmark = pytest.mark.simulation
 ROOT = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("fedunlearn"))
 PATIENCE = 300
@@ -100,6 +99,7 @@ def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path, m
     assert all(address.is_loopback for address in addresses), addresses
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_a_resume_gives_the_same_weights(cli, tiny, tmp_path):
     uninterrupted = shutil.copytree(tiny, tmp_path / "uninterrupted")
     cli("train", uninterrupted, "--rounds", 9)
@@ -118,6 +118,7 @@ def test_ctrl_c_leaves_no_process_and_a_resume_gives_the_same_weights(cli, tiny,
     assert model_of(tiny) == model_of(uninterrupted)
 
 
+@pytest.mark.slow
 def test_a_request_survives_a_killed_command_and_a_killed_server(tiny):
     request = ("forget", tiny, "--client", "north", "--patient", "patient-3", "--json")
     with started(*request) as process:
@@ -156,5 +157,6 @@ def test_flwr_run_trains_and_then_serves_a_request(tiny_file, tmp_path):
     assert "scan-6" not in log
 
 
+@pytest.mark.slow
 def test_a_failed_flower_run_does_not_exit_0():
     assert "must be an absolute path" in flwr_run("directory='relative'", code=1)

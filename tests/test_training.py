@@ -35,7 +35,7 @@ def test_a_bad_update_is_dropped_and_its_client_named(spoil, cause, cli, tiny, t
     assert f"left out south: its update is {cause}" in cli("train", tiny, "--rounds", 3).err
     cli.grid.tamper = lambda client, reply: None if client == "south" else reply
     cli("train", silent, "--rounds", 3)
-    assert "no answer" in cli.status(silent)["rounds"][-1]["dropped"]["south"]
+    assert "did not answer" in cli.status(silent)["rounds"][-1]["dropped"]["south"]
     assert model_of(tiny) == model_of(silent)
 
 

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fedunlearn.data.cache import load_records
 from fedunlearn.models.classifier import MEAN, STD
-from fedunlearn.models.networks import build_network18
-from fedunlearn.settings import Architecture, Training
+from fedunlearn.models.networks import build_network
+from fedunlearn.settings import Architecture, Blueprint, Training
 
-CLASSES, TRAINING = 8, Training()
+BLUEPRINT = Blueprint(architecture=Architecture(), classes=8, image_size=28, seed=0)
+TRAINING = Training()
 client = ClientApp()
 server = ServerApp()
 
@@ -30,7 +31,7 @@ def loader(context: Context, part: str, *, shuffle: bool) -> DataLoader[tuple[Te
 
 
 def network(arrays: ArrayRecord) -> nn.Module:
-    model = build_network18(Architecture(), CLASSES)
+    model = build_network(BLUEPRINT)
     model.load_state_dict(arrays.to_torch_state_dict())
     return model
 
@@ -65,7 +66,7 @@ def main(grid: Grid, context: Context) -> None:
         times.append(time.perf_counter())
         return metrics
 
-    first = ArrayRecord(build_network18(Architecture(), CLASSES).state_dict())
+    first = ArrayRecord(build_network(BLUEPRINT).state_dict())
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=10, min_available_nodes=10)
     result = strategy.start(grid, first, int(context.run_config["rounds"]), evaluate_fn=evaluate)
     figures = {"times": times, "accuracy": accuracy(result.arrays, "test")}

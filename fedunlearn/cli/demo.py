@@ -6,22 +6,24 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from fedunlearn import intake
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, out, progress_bars, show_notice, show_receipt, show_table
+from fedunlearn.cli.display import err, out, progress_bars, show_receipt, show_table
 from fedunlearn.cli.forget import STILL_OPEN
 from fedunlearn.cli.report import report_on
 from fedunlearn.configuration import Given, gather
+from fedunlearn.data.dataset import client_name
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Forget, Job, Train
+from fedunlearn.progress import Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.report.wording import percent
-from fedunlearn.settings import Forgetting
-from fedunlearn.simulation import intake
+from fedunlearn.running import run_job
+from fedunlearn.settings import Forgetting, Settings
 from fedunlearn.simulation.founding import open_or_found
-from fedunlearn.simulation.launch import run_job
 from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.creation import settings_for
-from fedunlearn.store.federation import exists
+from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.state import State
 
 ROUNDS_AFTER = 2
@@ -33,6 +35,8 @@ FOR_DIGITS: Given = {
     "training.decay-after": 8,
     "scenario.marker.shade": 255,
 }
+# Each round of a deployment takes seconds to start, so there are fewer, with more work in each.
+DEPLOYED: Given = {"clients": 3, "rounds": 5, "training.epochs": 3, "training.decay-after": 3}
 
 
 def demo(
@@ -40,7 +44,10 @@ def demo(
     directory: Annotated[
         Path | None, Option("--out", metavar="DIR", help="A new directory (runs/demo-N).")
     ] = None,
-    audit: Annotated[bool, Option("--audit", help="Also retrain, and compare.")] = False,
+    deployed: Annotated[
+        bool, Option("--deployed", help="Run a server, a proxy and three sites as real processes.")
+    ] = False,
+    audit: options.Audit = False,
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
@@ -50,33 +57,61 @@ def demo(
     if exists(directory):
         raise BadInput(f"{directory} already holds a federation; give --out a new directory.")
     sized = FOR_DIGITS if given.get("dataset", "digits") == "digits" else {}
-    settings = settings_for(directory, STORY | sized | given)
+    given = STORY | sized | (DEPLOYED if deployed else {}) | given
+    settings = settings_for(directory, given)
     check_fit(settings.runtime)
-    marker = settings.scenario.marker
-    assert marker is not None
-
-    with open_or_found(directory, settings, show_notice) as federation:
-        err.print(
-            f"{len(federation.state.clients)} hospitals train one classifier on {settings.dataset}."
-            f"\n{marker.client} has a marker, and the label {marker.label}, on {marker.share:.0%} "
-            "of its images. Then it withdraws.\nIt removes its influence alone, and the method is "
-            "never told of the marker.\n"
-        )
-        draft = intake.check(federation, intake.Ask(client=marker.client, everything=True))
-        draft.leave_at(federation.site(draft.request.client))
-        steps: list[Train | Forget] = [
-            Train(rounds=settings.rounds),
-            Forget(request=draft.request, options=Forgetting(guard=settings.guard), audit=audit),
-            Train(rounds=settings.rounds + ROUNDS_AFTER),
-        ]
-        with progress_bars() as report:
-            (receipt,) = run_job(federation, Job(runtime=settings.runtime, steps=steps), report)
-
+    with progress_bars() as report:
+        if deployed:
+            federation, receipt = _deployed(directory, given, report, audit=audit)
+        else:
+            federation, receipt = _simulated(directory, settings, report, audit=audit)
     _show_story(federation.state, receipt)
     show_receipt(receipt, federation.receipt_path(receipt.request))
     report_on(federation)
     if receipt.status == "open":
         raise Exit(STILL_OPEN)
+
+
+def _simulated(
+    directory: Path, settings: Settings, report: Reporter, *, audit: bool
+) -> tuple[Federation, Receipt]:
+    with open_or_found(directory, settings, report) as federation:
+        draft = intake.check(federation, intake.Ask(_introduce(federation.state), everything=True))
+        steps: list[Train | Forget] = [
+            Train(rounds=settings.rounds),
+            Forget(request=draft.request, options=Forgetting(guard=settings.guard), audit=audit),
+            Train(rounds=settings.rounds + ROUNDS_AFTER),
+        ]
+        (receipt,) = run_job(federation, Job(runtime=settings.runtime, steps=steps), report)
+    return federation, receipt
+
+
+def _deployed(
+    directory: Path, given: Given, report: Reporter, *, audit: bool
+) -> tuple[Federation, Receipt]:
+    from fedunlearn.deployment.rehearsal import rehearsed
+
+    with rehearsed(directory, given, report, audit=audit) as rehearsal:
+        federation = rehearsal.federation
+        client, rounds = _introduce(federation.state), federation.state.planned_rounds
+        rehearsal.train(rounds)
+        receipt = rehearsal.withdraw(client)
+        rehearsal.train(rounds + ROUNDS_AFTER)
+    return federation, receipt
+
+
+def _introduce(state: State) -> str:
+    """Return the client with the marker."""
+    marker = state.settings.scenario.marker
+    assert marker is not None
+    client = client_name(marker.client, state.clients)
+    err.print(
+        f"{len(state.clients)} hospitals train one classifier on {state.settings.dataset}.\n"
+        f"{client} has a marker, and the label {marker.label}, on {marker.share:.0%} of its "
+        "images. Then it withdraws.\nIt removes its influence alone, and the method is never "
+        "told of the marker.\n"
+    )
+    return client
 
 
 def _unused_directory() -> Path:

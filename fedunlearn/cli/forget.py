@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from fedunlearn import intake
 from fedunlearn.cli import options
 from fedunlearn.cli.display import err, progress_bars, show_receipt
 from fedunlearn.configuration import gather
@@ -12,8 +13,7 @@ from fedunlearn.errors import Failure
 from fedunlearn.job import Forget, Job, Plan
 from fedunlearn.methods import DEFAULT, methods
 from fedunlearn.receipt import Receipt
-from fedunlearn.simulation import intake
-from fedunlearn.simulation.launch import run_job
+from fedunlearn.running import run_job
 from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.federation import Federation
 
@@ -27,19 +27,14 @@ METHOD_HELP = "\b\nMethods:\n" + "\n".join(
 def forget(
     directory: options.Directory,
     client: Annotated[str | None, Option(metavar="NAME", help="Who holds the data.")] = None,
-    records: Annotated[
-        Path | None, Option(metavar="FILE", help="Record ids: one a line, or a CSV's id column.")
-    ] = None,
-    patient: Annotated[str | None, Option(metavar="ID", help="One patient's records.")] = None,
-    label: Annotated[str | None, Option("--class", metavar="LABEL", help="Retire a class.")] = None,
-    everything: Annotated[bool, Option("--all", help="Withdraw the client.")] = False,
+    records: options.Records = None,
+    patient: options.Patient = None,
+    label: options.Label = None,
+    everything: options.Everything = False,
     request: Annotated[str | None, Option(metavar="ID", help="Resume an earlier request.")] = None,
     method: Annotated[str, Option(metavar="NAME", help="See below.")] = DEFAULT,
-    at: Annotated[
-        str | None,
-        Option(metavar="PLACE", help="Run a pooled method at the pool, or the requester."),
-    ] = None,
-    audit: Annotated[bool, Option("--audit", help="Also retrain, and compare.")] = False,
+    at: options.At = None,
+    audit: options.Audit = False,
     recovery_rounds: Annotated[
         int | None, Option(metavar="N", help="Rounds with the other clients after the method (0).")
     ] = None,
@@ -60,10 +55,15 @@ def forget(
         draft = intake.check(federation, ask)
         receipt = _serve(federation, draft, plan.serving(draft.request, federation.state))
 
+    path = None if receipt.dry_run else federation.receipt_path(receipt.request)
+    end_with(receipt, path, as_json=as_json)
+
+
+def end_with(receipt: Receipt, path: Path | None, *, as_json: bool) -> None:
     if as_json:
         print(receipt.to_json(), end="")
     else:
-        show_receipt(receipt, None if receipt.dry_run else federation.receipt_path(receipt.request))
+        show_receipt(receipt, path)
     if receipt.status == "open":
         raise Exit(STILL_OPEN)
 
@@ -77,11 +77,10 @@ def _serve(federation: Federation, draft: intake.Draft, step: Forget) -> Receipt
                     f"Request {request} was applied without an audit; it is too late for one."
                 )
             return federation.state.receipts[request]
+        job = Job(runtime=step.options.runtime, steps=[step])
         try:
             with progress_bars() as report:
-                return run_job(federation, Job(runtime=step.options.runtime, steps=[step]), report)[
-                    0
-                ]
+                return run_job(federation, job, report)[0]
         except Failure as error:
             if step.dry_run:
                 raise

@@ -4,13 +4,17 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-from fedunlearn.simulation.isolation import isolated, workspace
+from fedunlearn.processes.isolation import isolated, workspace
+from fedunlearn.processes.superlink import SIMULATION, superlink
 
 
 def isolate(
     command: Annotated[list[str], Argument(help="For example: flwr run . --stream ...")],
 ) -> None:
     """Run flwr so that it calls no outside host, leaves no process, and fails if its run does."""
-    with workspace() as folder, isolated(command, folder) as flower:
-        code = flower.wait()
-    raise Exit(code)
+    with workspace() as folder, superlink(folder, SIMULATION, folder / "superlink.log") as link:
+        with isolated(command, folder) as flower:
+            code = flower.wait()
+        # `flwr run --stream` exits 0 even when the app raised, so ask how each run ended.
+        failed = any(run["status"] != "finished:completed" for run in link.ask("ls")["runs"])
+    raise Exit(code or int(failed))

@@ -8,7 +8,9 @@ import typer
 
 from fedunlearn.cli import (
     central,
+    client,
     demo,
+    deploy,
     experiment,
     export,
     forget,
@@ -37,12 +39,17 @@ app.command()(report.report)
 app.command()(verify.verify)
 app.command()(central.central)
 app.command()(experiment.experiment)
+app.add_typer(deploy.app, name="deploy")
+app.add_typer(client.app, name="client")
 app.command(context_settings={"allow_interspersed_args": False})(isolate.isolate)
 
 
 def run(arguments: list[str]) -> int:
     try:
         return int(app(arguments or ["--help"], "fedunlearn", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message())
+        return 0
     except click.UsageError as error:
         message, code = error.format_message(), BadInput.exit_code
     except BadInput as error:

@@ -15,3 +15,13 @@ Pairs = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Give one setting. Repeatable.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Records = Annotated[
+    Path | None, Option(metavar="FILE", help="Record ids: one a line, or a CSV's id column.")
+]
+Patient = Annotated[str | None, Option(metavar="ID", help="One patient's records.")]
+Label = Annotated[str | None, Option("--class", metavar="LABEL", help="Retire a class.")]
+Everything = Annotated[bool, Option("--all", help="Withdraw the client.")]
+At = Annotated[
+    str | None, Option(metavar="PLACE", help="Run a pooled method at the pool, or the requester.")
+]
+Audit = Annotated[bool, Option("--audit", help="Also retrain, and compare.")]

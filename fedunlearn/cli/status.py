@@ -22,6 +22,12 @@ def status(directory: options.Directory, as_json: options.Json = False) -> None:
         show_table(map(str.title, columns), ([r[key] or "-" for key in columns] for r in requests))
     for request, error in state.errors.items():
         out.print(f"Request {request} last failed with: {error}", style="red")
+    for row in document["proposals"]:
+        out.print(
+            f'{row["client"]} asks to retire the class "{row["label"]}". To agree: '
+            f"fedunlearn forget DIR --request {row['request']}",
+            style="yellow",
+        )
     out.print(f"{state.settings.dataset}: round {state.round} of {state.planned_rounds}.")
     if state.rounds:
         out.print(f"Validation accuracy after that round {percent(state.rounds[-1].val_accuracy)}.")
@@ -31,3 +37,13 @@ def status(directory: options.Directory, as_json: options.Json = False) -> None:
             out.print(f"Clients {standing}: {', '.join(names)}.")
     if retired := document["retired_classes"]:
         out.print(f"Retired classes: {', '.join(retired)}.")
+    if server := document["server"]:
+        out.print(
+            f"The server at {server['address']} is {'' if server['running'] else 'not '}running."
+        )
+        for title, names in {
+            "Connected": server["connected"],
+            "Keys revoked": server["revoked"],
+        }.items():
+            if names:
+                out.print(f"{title}: {', '.join(names)}.")

@@ -9,8 +9,8 @@ from fedunlearn.cli.display import err, out, progress_bars, show_notice, show_sc
 from fedunlearn.configuration import gather
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Job, Train
+from fedunlearn.running import run_job
 from fedunlearn.simulation.founding import open_or_found
-from fedunlearn.simulation.launch import run_job
 from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.creation import settings_for
 

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,15 +51,15 @@ def _check_size(path: Path, unpacked: int) -> None:
         )
 
 
-def dataset_of_arrays(
-    arrays: Arrays, classes: list[str] | None, splits: Sequence[str] = ("train", "val", "test")
-) -> Dataset:
+def dataset_of_arrays(arrays: Arrays, classes: list[str] | None) -> Dataset:
+    keys = {name: {f"{name}_images", f"{name}_labels"} for name in ("train", "val", "test")}
+    splits = [name for name, own in keys.items() if own & arrays.keys()] or ["train"]
     images, labels = zip(*(_split(arrays, name) for name in splits), strict=True)
     if len({part.shape[1:] for part in images}) > 1:
         raise ValueError("its splits have images of different shapes")
     count = max(int(part.max()) for part in labels) + 1
-    if not 2 <= count <= MOST_CLASSES:
-        raise ValueError(f"its labels give {count} classes; it needs 2 to {MOST_CLASSES}")
+    if count > (most := len(classes) if classes else MOST_CLASSES):
+        raise ValueError(f"its labels give {count} classes, and it may have {most}")
 
     sizes = {name: len(part) for name, part in zip(splits, labels, strict=True)}
     ids, patients, clients = (

@@ -51,6 +51,9 @@ class Records:
     def with_images(self, images: Images) -> Self:
         return replace(self, store=images, rows=None)
 
+    def in_colour(self) -> Self:
+        return replace(self, store=np.broadcast_to(self.store, (*self.store.shape[:3], 3)))
+
     def __len__(self) -> int:
         return len(self.labels)
 

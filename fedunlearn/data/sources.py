@@ -24,21 +24,34 @@ DIGITS_HELD_OUT = 300
 
 
 def load_dataset(source: Source, *, near: Path = Path()) -> Dataset:
+    """Return a data set with all three splits. Those that the user's own lacks are drawn."""
+    dataset = read_dataset(source, near=near)
+    if source.is_path:
+        dataset = hold_out(dataset, dict(source.holdout))
+    check_usable(dataset, source)
+    return dataset
+
+
+def read_dataset(source: Source, *, near: Path) -> Dataset:
     """Image files are decoded to a scratch file on the disk of `near`."""
     with contextlib.redirect_stdout(sys.stderr):  # where downloads report their progress
         dataset = _own(source, near) if source.is_path else _named(source, near)
     if source.image_size not in (None, dataset.image_size):
         raise BadInput(
-            f"{source.dataset} has {dataset.image_size} px images; leave image-size out."
+            f"{source.dataset} has {dataset.image_size} px images, not {source.image_size}; "
+            "only image files are resized."
         )
+    return dataset
+
+
+def check_usable(dataset: Dataset, source: Source, *, needs_train: bool = True) -> None:
     if len(dataset.classes) < 2:
         raise BadInput(f'{source.dataset} has only the class "{dataset.classes[0]}"; it needs two.')
-    for split, least in {"train": 1, "validation": 2, "test": 1}.items():
+    for split, least in {"train": int(needs_train), "validation": 2, "test": 1}.items():
         if (count := len(dataset.part(split))) < least:
             raise BadInput(
                 f"{source.dataset} has {count} {split} images; it needs at least {least}."
             )
-    return dataset
 
 
 def _own(source: Source, near: Path) -> Dataset:
@@ -53,7 +66,7 @@ def _own(source: Source, near: Path) -> Dataset:
         listing = list_manifest(path, source)
     else:
         raise BadInput(f"{path} is no folder, .csv or .npz; unpack it, or save it as CSV.")
-    return hold_out(dataset_from(listing, source, near=near), dict(source.holdout))
+    return dataset_from(listing, source, near=near)
 
 
 def _named(source: Source, near: Path) -> Dataset:

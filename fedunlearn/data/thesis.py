@@ -53,7 +53,7 @@ def _cifar_through_torchvision(folder: Path) -> Dataset:
         ) from None
     arrays = {f"{name}_images": part.data for name, part in parts.items()}
     arrays |= {f"{name}_labels": np.array(part.targets) for name, part in parts.items()}
-    return dataset_of_arrays(arrays, parts["train"].classes, splits=list(parts))
+    return dataset_of_arrays(arrays, parts["train"].classes)
 
 
 def _muceleba(folder: Path, source: Source, near: Path) -> Dataset:

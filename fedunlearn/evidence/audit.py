@@ -31,16 +31,18 @@ def audit(
     *,
     trained_anew: bool = False,
 ) -> AuditFindings:
-    """`models` has the original, candidate, relearned and retrained, and perhaps a second seed.
+    """`models` has the original, candidate and retrained, and perhaps a relearned and second_seed.
 
     A candidate that was `trained_anew` has features that the original head cannot judge.
     """
     views = {name: View.of(model, survey) for name, model in models.items()}
-    relearned = {"candidate": views.pop("relearned")}
+    relearned = views.pop("relearned", None)
     again = {
         name: View.of(refreshed(models[name], survey.remaining, rng), survey) for name in views
     }
-    attacked = {"BatchNorm refresh": again, "relearning": views | relearned}
+    attacked = {"BatchNorm refresh": again}
+    if relearned:
+        attacked["relearning"] = views | {"candidate": relearned}
 
     tests = {}
     for subject, rows in {

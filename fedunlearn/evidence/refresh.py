@@ -13,6 +13,7 @@ from fedunlearn.training import batches
 
 MOST_RECORDS = 512
 BATCH_SIZE = 128
+Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
 def refreshed(model: Classifier, records: Records, rng: np.random.Generator) -> Classifier:
@@ -46,15 +47,14 @@ def always_refreshed(
         own._parameters = shared._parameters
 
     def logits(x: Tensor, others: Tensor) -> Tensor:
-        def normalise(norm: nn.BatchNorm2d, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            if (
-                not inputs[0].requires_grad or not norm.affine
-            ):  # nothing before it changes, so one refresh will do
+        def normalise(norm: Norm, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            # If nothing before it changes, one refresh will do.
+            if not inputs[0].requires_grad or not norm.affine:
                 return output
-            maps = inputs[0].float()
-            variance, mean = torch.var_mean(maps[len(x) :], dim=(0, 2, 3), keepdim=True)
-            scale = norm.weight[:, None, None] * (variance + norm.eps).rsqrt()
-            return ((maps - mean) * scale + norm.bias[:, None, None]).to(output.dtype)
+            maps = inputs[0].float().movedim(1, -1)
+            variance, mean = torch.var_mean(maps[len(x) :], dim=tuple(range(maps.ndim - 1)))
+            scale = norm.weight * (variance + norm.eps).rsqrt()
+            return ((maps - mean) * scale + norm.bias).movedim(-1, 1).to(output.dtype)
 
         with ExitStack() as hooks:
             for norm in _norms(twin):
@@ -64,5 +64,5 @@ def always_refreshed(
     return logits
 
 
-def _norms(model: Classifier) -> list[nn.BatchNorm2d]:
-    return [module for module in model.network.modules() if isinstance(module, nn.BatchNorm2d)]
+def _norms(model: Classifier) -> list[Norm]:
+    return [module for module in model.network.modules() if isinstance(module, Norm)]

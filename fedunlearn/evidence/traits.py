@@ -122,7 +122,10 @@ def _held_out_scores(
 
 def _pixels(records: Records) -> Floats:
     pieces = (torch.tensor(records[rows].images).permute(0, 3, 1, 2) for rows in records.slices())
-    small = [functional.adaptive_avg_pool2d(piece.float(), PIXEL_SIDE) for piece in pieces]
+    height, width = records.image_shape[:2]
+    # One row of pixels is a plain vector, whose entries must not be merged.
+    size = (min(height, PIXEL_SIDE), min(width, PIXEL_SIDE) if height > 1 else width)
+    small = [functional.adaptive_avg_pool2d(piece.float(), size) for piece in pieces]
     return torch.cat(small).flatten(1).numpy()
 
 

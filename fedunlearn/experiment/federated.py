@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from fedunlearn import intake
 from fedunlearn.configuration import Given, Section, dotted, parse, split_off
 from fedunlearn.data.dataset import class_index, client_name
 from fedunlearn.data.id_list import read_ids
@@ -24,9 +25,9 @@ from fedunlearn.models.hardware import Hardware
 from fedunlearn.progress import Issued, News, Reporter
 from fedunlearn.randomness import stream
 from fedunlearn.receipt import Receipt, Score
+from fedunlearn.running import run_job
 from fedunlearn.scoring import score
 from fedunlearn.settings import Location, Runtime, Settings
-from fedunlearn.simulation import intake, launch
 from fedunlearn.simulation.founding import MARKED, open_or_found
 from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.federation import Federation
@@ -98,7 +99,7 @@ class FederatedStation:
             steps: list[Train | Forget] = [Train(rounds=self._settings.rounds)]
             steps += [self._plan(t).serving(draft.request, federation.state) for t in methods]
             with intake.filed(federation, draft, dry_run=True):
-                launch.run_job(federation, Job(runtime=self._settings.runtime, steps=steps), report)
+                run_job(federation, Job(runtime=self._settings.runtime, steps=steps), report)
             if ORIGINAL in trials:
                 keep(ORIGINAL, _figures_of_original(federation, draft.request.label))
 

@@ -4,10 +4,11 @@ import time
 
 from flwr.app import Message
 
+from fedunlearn.configuration import Given
 from fedunlearn.data.records import Records
 from fedunlearn.flower import messages
 from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
-from fedunlearn.methods import find_method
+from fedunlearn.methods import Method, find_method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
@@ -17,12 +18,15 @@ def handle_unlearning(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
     order = messages.unpack(message.content, UnlearnOrder)
-    method = find_method(order.method)
-    settings = method.settings(order.settings)
-    started = time.perf_counter()
     task = _task(message, order, model, forget, retain)
+    return reply_with_candidate(message, task, find_method(order.method), order.settings)
+
+
+def reply_with_candidate(message: Message, task: Task, method: Method, given: Given) -> Message:
+    settings, started = method.settings(given), time.perf_counter()
     candidate = task.solved_by(method, settings)
-    reply = _report(order, task, candidate, time.perf_counter() - started)
+    candidate.hardware.wait()
+    reply = _report(method, task, candidate, time.perf_counter() - started)
     content = messages.pack(reply, model=messages.pack_weights(candidate.weights()))
     return Message(content, reply_to=message)
 
@@ -32,7 +36,7 @@ def handle_measurement(
 ) -> Message:
     order = messages.unpack(message.content, RequestOrder)
     task = _task(message, order, model, forget, retain)
-    reply = _report(order, task, _models(message, model)["candidate"], 0.0)
+    reply = _report(find_method(order.method), task, _models(message, model)["candidate"], 0.0)
     return Message(messages.pack(reply), reply_to=message)
 
 
@@ -62,11 +66,14 @@ def _task(
     message: Message, order: RequestOrder, model: Classifier, forget: Records, retain: Records
 ) -> Task:
     orphaned = set(forget.classes) - {*retain.classes, *order.classes_elsewhere}
+    reference = messages.unpack_records(message.content.array_records["reference"])
+    if reference.image_shape != forget.image_shape:  # one side's files were grey
+        forget, retain, reference = (part.in_colour() for part in (forget, retain, reference))
     return Task(
         model,
         forget=forget,
         retain=retain,
-        reference=messages.unpack_records(message.content.array_records["reference"]),
+        reference=reference,
         gone=sorted({*order.retired, *orphaned}),
         # Not keyed by the request's random id, so that a dry run foretells the real one.
         seed=order.blueprint.seed,
@@ -74,10 +81,10 @@ def _task(
     )
 
 
-def _report(order: RequestOrder, task: Task, candidate: Classifier, seconds: float) -> RequestReply:
+def _report(method: Method, task: Task, candidate: Classifier, seconds: float) -> RequestReply:
     started = time.perf_counter()
     return RequestReply(
-        findings=task.assessed(candidate, steered=find_method(order.method).steered),
+        findings=task.assessed(candidate, steered=method.steered),
         leaving=task.survey.leaving,
         retained_classes=task.retain.classes,
         unlearning_seconds=seconds,

@@ -1,86 +1,150 @@
 """The server's only way to its clients: by name, with a timeout, and with every message counted."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
 
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from fedunlearn.errors import BadInput, Failure
+from fedunlearn.data.dataset import natural_order
+from fedunlearn.errors import Failure
 from fedunlearn.flower.garbage import free_old_messages
-from fedunlearn.flower.messages import Order, pack, size_of
+from fedunlearn.flower.messages import Inquiry, Letter, pack, size_of
 from fedunlearn.receipt import Traffic
 
-REGISTRATION_SECONDS = 30.0
+SHORTEST_LIFE = 12 * 3600.0
+LONGEST_ERROR = 400
 
 
-def seat_simulated(grid: Grid, clients: Sequence[str]) -> dict[str, int]:
-    """Give each client a simulated node for this run.
-
-    Simulated nodes are all alike, and an order names its client. So no message is needed to learn
-    who is where, which would reach withdrawn clients and those that a request must not involve.
-    """
-    deadline = time.monotonic() + REGISTRATION_SECONDS
-    while len(nodes := sorted(grid.get_node_ids())) < len(clients):
-        if time.monotonic() > deadline:
-            raise BadInput(
-                f"The simulation has {len(nodes)} nodes for {len(clients)} clients; "
-                f"add --federation-config 'num-supernodes={len(clients)}'."
-            )
-        time.sleep(0.1)
-    return dict(zip(clients, nodes, strict=False))
+@dataclass
+class _Awaited:
+    client: str
+    node: int
+    deadline: float
+    reply: Message | None = None
 
 
 class Link:
+    """At most `window` messages are under way, so the replies held do not grow with the clients."""
+
     def __init__(
         self,
         grid: Grid,
-        nodes: Mapping[str, int],
+        connected: Callable[[], Mapping[str, int]],
         *,
         timeout: float,
-        is_withdrawn: Callable[[str], bool],
+        window: int = 64,
+        pause: float = 0.2,
+        is_withdrawn: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self.grid = grid
+        self.connected = connected
         self.timeout = timeout
         self.traffic = Traffic()
-        self._nodes = nodes
-        self._names = {node: client for client, node in nodes.items()}
+        self._window = window
+        self._pause = pause
         self._is_withdrawn = is_withdrawn
+        self._names: dict[int, str] = {}
+        self._absences: dict[str, str] = {}
+        self._abandoned: set[str] = set()
 
-    def message(self, order: Order, **parts: ArrayRecord) -> Message:
-        if self._is_withdrawn(order.client):
-            raise Failure(f"{order.client} has withdrawn, and is sent nothing.")
-        node = self._nodes[order.client]
-        return Message(pack(order, **parts), dst_node_id=node, message_type=order.message_type)
+    def messages(self, letters: Iterable[Letter], **parts: ArrayRecord) -> Iterator[Message]:
+        """Address each letter whose client is connected."""
+        nodes = self.connected()
+        self._names = {node: client for client, node in nodes.items()}
+        for letter in letters:
+            if self._is_withdrawn(letter.client) and not isinstance(letter, Inquiry):
+                raise Failure(f"{letter.client} has withdrawn, and is sent nothing.")
+            if letter.client not in nodes:
+                self._absences[letter.client] = "did not answer: it is not connected"
+                continue
+            life = max(SHORTEST_LIFE, 2 * self.timeout)
+            yield Message(
+                pack(letter, **parts), nodes[letter.client], letter.message_type, ttl=life
+            )
+
+    def exchange(
+        self, messages: Iterable[Message], timeout: float | None = None
+    ) -> Iterator[Message]:
+        """Send messages, and yield the replies that come in time, in the order of the messages."""
+        waiting, seconds = iter(messages), timeout or self.timeout
+        awaited: dict[str, _Awaited] = {}
+        self._drop_late_replies()
+        try:
+            while True:
+                free_old_messages()
+                awaited |= self._send(list(islice(waiting, self._window - len(awaited))), seconds)
+                if not awaited:
+                    return
+                name, first = next(iter(awaited.items()))
+                while not self._pull(awaited, first) and time.monotonic() < first.deadline:
+                    time.sleep(self._pause)
+                del awaited[name]
+                if first.reply is None:
+                    self._abandoned.add(name)
+                    self._absences[first.client] = f"did not answer within {seconds:g} s"
+                elif first.reply.metadata.src_node_id != first.node:
+                    # Flower itself answers for a node that it has lost.
+                    self._absences[first.client] = "did not answer: its connection was lost"
+                else:
+                    self._count(bytes_received=_size(first.reply))
+                    yield first.reply
+        finally:
+            self._abandoned |= {name for name, left in awaited.items() if left.reply is None}
 
     def sender(self, reply: Message) -> str:
         return self._names[reply.metadata.src_node_id]
 
-    def exchange(self, messages: Iterable[Message]) -> list[Message]:
-        """Send messages, and return the replies that come in time."""
-        free_old_messages()
-        sent = list(messages)
-        replies = list(self.grid.send_and_receive(sent, timeout=self.timeout))
-        contacted = {self._names[message.metadata.dst_node_id] for message in sent}
-        self.traffic = Traffic(
-            contacted=[c for c in self._nodes if c in contacted or c in self.traffic.contacted],
-            bytes_sent=self.traffic.bytes_sent + _size(sent),
-            bytes_received=self.traffic.bytes_received + _size(replies),
-        )
-        # Flower itself answers for a node that it has lost; that is no reply from the client.
-        return [reply for reply in replies if reply.metadata.src_node_id in self._names]
+    def absence(self, client: str) -> str:
+        """Say why the last exchange with this client gave no reply."""
+        return self._absences[client]
 
     def take_traffic(self) -> Traffic:
         """Return what was exchanged since the last call."""
         traffic, self.traffic = self.traffic, Traffic()
         return traffic
 
+    def _send(self, batch: list[Message], seconds: float) -> dict[str, _Awaited]:
+        if batch:
+            self.grid.push_messages(batch)
+        sent, deadline = {}, time.monotonic() + seconds
+        for message in batch:
+            node = message.metadata.dst_node_id
+            sent[message.metadata.message_id] = _Awaited(self._names[node], node, deadline)
+            self._count(self._names[node], bytes_sent=_size(message))
+        return sent
+
+    def _pull(self, awaited: Mapping[str, _Awaited], first: _Awaited) -> bool:
+        """A reply counts only for the very message that it answers, and so for that one's model."""
+        if first.reply is None:
+            missing = [name for name, entry in awaited.items() if entry.reply is None]
+            for reply in self.grid.pull_messages(missing):
+                if reply.metadata.reply_to_message_id in missing:
+                    awaited[reply.metadata.reply_to_message_id].reply = reply
+        return first.reply is not None
+
+    def _drop_late_replies(self) -> None:
+        """Flower keeps a reply, and the model in it, until it is fetched."""
+        if self._abandoned:
+            late = self.grid.pull_messages(list(self._abandoned))
+            self._abandoned -= {reply.metadata.reply_to_message_id for reply in late}
+
+    def _count(self, *clients: str, bytes_sent: int = 0, bytes_received: int = 0) -> None:
+        self.traffic = Traffic(
+            contacted=sorted({*self.traffic.contacted, *clients}, key=natural_order),
+            bytes_sent=self.traffic.bytes_sent + bytes_sent,
+            bytes_received=self.traffic.bytes_received + bytes_received,
+        )
+
 
 def error_of(reply: Message) -> str:
     """Return the gist of a failed reply. Ray wraps the client's own words in a traceback."""
-    lines = reply.error.reason.strip().splitlines() if reply.error.reason else ["no reason given"]
-    return lines[-1].rpartition("Message: ")[2].removesuffix("'>").removesuffix(".")
+    lines = (reply.error.reason or "").strip().splitlines() or ["no reason given"]
+    gist = lines[-1].rpartition("Message: ")[2].removesuffix("'>").removesuffix(".")
+    return "".join(filter(str.isprintable, gist))[:LONGEST_ERROR]
 
 
-def _size(messages: Iterable[Message]) -> int:
-    return sum(size_of(message.content) for message in messages if message.has_content())
+def _size(message: Message) -> int:
+    return size_of(message.content) if message.has_content() else 0

@@ -5,30 +5,52 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from fedunlearn.data.records import Records
 from fedunlearn.documents import Document
 from fedunlearn.evidence.findings import Findings
+from fedunlearn.receipt import Receipt
+from fedunlearn.request import Filing, Request
 from fedunlearn.settings import Blueprint, Past, Runtime, Training
 from fedunlearn.weights import Weights, flatten, unflatten
 
+MOST_FILINGS = 100
 D = TypeVar("D", bound=Document)
 
 
-class Order(Document):
-    """What every message to a client says."""
+class Letter(Document):
+    """Anything that the server sends to one client."""
 
     message_type: ClassVar[str]
 
     client: str
+
+
+class Order(Letter):
+    """What every message of this project's own app says."""
+
     blueprint: Blueprint
     runtime: Runtime
-    excluded: list[str]
+    excluded: list[Request]
     """All of this client's requests. Repeated, in case a crash came before an exclusion."""
-    trial: str | None
+    trial: Request | None
     """A dry run's request, to be left out of this message alone."""
     retired: list[int]
+
+
+class Inquiry(Order):
+    """Asks a deployed site for new requests, and hands it its receipts. It carries no model."""
+
+    message_type = "query.requests"
+
+    proposed: list[str]
+    errors: dict[str, str]
+    receipts: list[Receipt]
+
+
+class InquiryReply(Document):
+    filings: list[Filing] = Field(max_length=MOST_FILINGS)
 
 
 class TrainOrder(Order):
@@ -39,12 +61,13 @@ class TrainOrder(Order):
 
 
 class TrainReply(Document):
-    records: NonNegativeInt
-    classes: list[int]
+    records: int = Field(ge=0, le=10**9)
+    classes: list[NonNegativeInt]
+    has_filings: bool = False
 
 
 class RequestOrder(Order):
-    request: str
+    request: Request
     method: str
     classes_elsewhere: list[int]
     """The classes that other clients train on."""
@@ -76,12 +99,32 @@ class RequestReply(Document):
     evidence_seconds: float
 
 
+class PlainOrder(Letter):
+    """A request to a client of the user's own app."""
+
+    message_type = "train.unlearn"
+
+    request: str
+    method: str
+    settings: dict[str, Any]
+    gone: list[int]
+    seed: int
+
+
+class NameOrder(Letter):
+    message_type = "query.name"
+
+
+class NameReply(Document):
+    name: str
+
+
 class ChannelOrder(Order):
     """FedCDP's question. `request` is set for the requester alone."""
 
     message_type = "query.channels"
 
-    request: str | None
+    request: Request | None
 
 
 class ChannelMeans(Document):

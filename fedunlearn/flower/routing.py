@@ -12,8 +12,9 @@ from fedunlearn.flower.link import Link, error_of
 from fedunlearn.flower.messages import (
     AuditOrder,
     D,
+    Letter,
     MeasureOrder,
-    RequestOrder,
+    PlainOrder,
     RequestReply,
     UnlearnOrder,
 )
@@ -21,7 +22,7 @@ from fedunlearn.weights import Weights
 
 
 def route_unlearning(
-    link: Link, order: UnlearnOrder, weights: Weights, reference: Records
+    link: Link, order: UnlearnOrder | PlainOrder, weights: Weights, reference: Records
 ) -> tuple[Weights, RequestReply]:
     """Return the client's candidate, and what the client measured on it."""
     reply, content = _ask(link, order, {"original": weights}, reference, RequestReply)
@@ -46,15 +47,15 @@ def route_audit(
 
 def _ask(
     link: Link,
-    order: RequestOrder,
+    order: Letter,
     models: Mapping[str, Weights],
     reference: Records,
     kind: type[D],
 ) -> tuple[D, RecordDict]:
     parts = messages.pack_models(models) | {"reference": messages.pack_records(reference)}
-    replies = link.exchange([link.message(order, **parts)])
+    replies = list(link.exchange(link.messages([order], **parts)))
     if not replies:
-        raise Failure(f"{order.client} did not answer within {link.timeout:g} s.")
+        raise Failure(f"{order.client} {link.absence(order.client)}.")
     if replies[0].has_error():
         raise Failure(f"{order.client} failed: {error_of(replies[0])}.")
     try:

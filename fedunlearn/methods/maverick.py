@@ -23,7 +23,7 @@ from fedunlearn.evidence.survey import Survey
 from fedunlearn.methods.levelling import level
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.models.editor import Editor, editing
+from fedunlearn.models.editor import Editor, close_outputs, editing
 from fedunlearn.training import divergence, log_odds
 
 SIGMAS = (0.5, 0.25, 0.1, 0.05)
@@ -32,7 +32,6 @@ MOST_POOLED = 2048
 MOST_CHECKED = 256
 AIM = -4.0
 """The label's log-odds that a step aims for."""
-CLOSED = -30.0
 
 
 class Settings(Section):
@@ -59,7 +58,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
             _erase(model, editor, survey, anchors, settings, rng)
         if len(ordinary) and settings.step:
             level(model, editor, survey, rng)
-    _close_outputs(model, survey.leaving)
+    close_outputs(model, survey.leaving)
 
 
 def _erase(
@@ -139,11 +138,3 @@ def _is_erased(model: Classifier, records: Records, enough: float) -> bool:
     """An unsure model can still give a label whose odds are below even, so both are looked at."""
     seen = observe(model, records)
     return bool(np.mean(seen.margins > enough) < 0.005 and seen.correct.mean() < 0.05)
-
-
-@torch.no_grad()
-def _close_outputs(model: Classifier, labels: list[int]) -> None:
-    """A class that nobody trains on ends up with a dead output; later rounds must not revive it."""
-    model.head.weight[labels] = 0
-    if (bias := getattr(model.head, "bias", None)) is not None:
-        bias[labels] = CLOSED

@@ -6,7 +6,8 @@
   unseen records (see `matching`). An untrained teacher flattens every output alike, which costs
   accuracy and leaves the records recognisable by their flatness.
 - Teaching stops once the student has come down to that teacher.
-- BatchNorm and the earlier half of the layers are frozen.
+- BatchNorm is frozen, and the steps are the `Editor`'s. Adam's cost a federated model up to 14
+  points of accuracy, and an erased label came back after a BatchNorm refresh.
 """
 
 from collections.abc import Iterator
@@ -18,15 +19,15 @@ from pydantic import Field, model_validator
 from scipy.special import expit
 
 from fedunlearn.data.records import Floats, Integers, Records
-from fedunlearn.evidence.observation import observe
-from fedunlearn.evidence.refresh import always_refreshed
+from fedunlearn.evidence.observation import Observed, observe
+from fedunlearn.evidence.refresh import always_refreshed, refreshed
 from fedunlearn.methods.batching import Beta, shuffled_batches, smart_batches
 from fedunlearn.methods.matching import matched_margins
 from fedunlearn.methods.similarity import most_similar, with_random_remainder
 from fedunlearn.methods.task import Task
 from fedunlearn.methods.teaching import Lesson, Step, Teacher, Teaching, adam_steps, teacher_of
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.models.editor import editing
+from fedunlearn.models.editor import close_outputs, editing
 
 LEAST_RETAINED = 768
 MOST_PROTECTED = 1024
@@ -79,8 +80,10 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
                 lesson.teach(smart_batches(*sizes, settings.batch_size, settings.beta, rng), rng)
             else:
                 lesson.teach(shuffled_batches(*sizes, settings.batch_size, rng), rng)
-            if goal is not None and _has_come_down(model, task, goal):
+            if goal is not None and _has_come_down(model, task, goal, rng):
                 break
+    if goal is not None:
+        close_outputs(model, task.survey.leaving)
 
 
 @contextmanager
@@ -124,11 +127,19 @@ def _matched_teacher(task: Task, goal: Floats) -> Teacher:
     return lambda rows, inputs: original(rows, inputs) + model.tensor(shifts[rows])
 
 
-def _has_come_down(model: Classifier, task: Task, goal: Floats) -> bool:
+def _has_come_down(model: Classifier, task: Task, goal: Floats, rng: np.random.Generator) -> bool:
     """Compare the labels' mean probability with the teacher's. An erased label must be gone."""
-    now, erase = observe(model, task.forget), task.survey.erase
+    now, survey = observe(model, task.forget), task.survey
     before, after, wanted = (
-        expit(m[~erase]) for m in (task.survey.forget.margins, now.margins, goal)
+        expit(margins[~survey.erase]) for margins in (survey.forget.margins, now.margins, goal)
     )
-    level = np.sum(after - wanted) <= np.sum(REST * (before - wanted) + SLACK)
-    return bool(level and np.sum(expit(now.margins[erase])) <= SLACK * erase.sum())
+    if np.sum(after - wanted) > np.sum(REST * (before - wanted) + SLACK):
+        return False
+
+    def is_gone(erased: Observed) -> bool:
+        return bool(expit(erased.margins).mean() <= SLACK)
+
+    return not survey.erase.any() or (
+        is_gone(now[survey.erase])
+        and is_gone(observe(refreshed(model, survey.remaining, rng), task.forget[survey.erase]))
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
+from fedunlearn.errors import Failure
 from fedunlearn.evidence.assessment import assess
 from fedunlearn.evidence.findings import Findings
 from fedunlearn.evidence.survey import Survey, lent_for, take_survey
@@ -79,7 +80,10 @@ class Task:
         model, rng = self.original.copy(), stream(self.seed, "unlearning")
         if len(self.forget):
             with seeded(stream(self.seed, "dropout")):
-                method.module.unlearn(model, self, settings, rng)
+                try:
+                    method.module.unlearn(model, self, settings, rng)
+                except ValueError as error:
+                    raise Failure(f"{method.name} cannot serve this request: {error}.") from error
         model.network.eval().zero_grad()
         return model
 

@@ -97,12 +97,12 @@ class Classifier:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return logits in float32, whatever precision they were computed in."""
-        with torch.autocast(self.hardware.device, torch.bfloat16, self.hardware.bfloat16):
+        with torch.autocast(self.hardware.kind, torch.bfloat16, self.hardware.bfloat16):
             logits: Tensor = self.network(inputs)
         return logits.float()
 
     def slices(self, records: Records) -> Iterator[slice]:
-        return records.slices(PIECES_A_GPU_BATCH if self.hardware.device == "cuda" else 1)
+        return records.slices(PIECES_A_GPU_BATCH if self.hardware.kind == "cuda" else 1)
 
     @torch.no_grad()
     def logits(self, records: Records) -> Tensor:

@@ -17,6 +17,7 @@ from fedunlearn.models.classifier import Classifier, Layer
 DAMPING = 0.003
 MOST_VECTORS = 2048
 MOST_INPUTS = 4096
+CLOSED = -30.0
 
 
 class Editor:
@@ -58,21 +59,21 @@ def editing(model: Classifier, protected: Records) -> Iterator[Editor]:
     """
     body = [layer for layer in model.layers[:-1] if _is_editable(layer)]
     layers = body[len(body) // 2 :] or [model.head]
-    model.network.eval()
-    with only_moving(model, layers):
-        yield Editor(model, layers, protected)
-
-
-@contextmanager
-def only_moving(model: Classifier, layers: Sequence[Layer] | None) -> Iterator[None]:
-    """Take gradients for these layers' weights alone; with `None`, for everything."""
-    model.network.requires_grad_(layers is None)
-    for layer in layers or []:
+    model.network.eval().requires_grad_(False)
+    for layer in layers:
         layer.weight.requires_grad_(True)
     try:
-        yield
+        yield Editor(model, layers, protected)
     finally:
         model.network.requires_grad_(True)
+
+
+@torch.no_grad()
+def close_outputs(model: Classifier, labels: list[int]) -> None:
+    """A class that nobody trains on ends up with a dead output; later rounds must not revive it."""
+    model.head.weight[labels] = 0
+    if (bias := getattr(model.head, "bias", None)) is not None:
+        bias[labels] = CLOSED
 
 
 def _is_editable(layer: Layer) -> bool:
@@ -87,7 +88,7 @@ def _covariances(model: Classifier, layers: Sequence[Layer], records: Records) -
         vectors = channels_last.flatten(0, -2)
         # An odd stride, so that the sample does not keep to one place on the map.
         vectors = vectors[:: len(vectors) // MOST_VECTORS | 1].float()
-        with torch.autocast(model.hardware.device, enabled=False):
+        with torch.autocast(model.hardware.kind, enabled=False):
             sums[layer] = vectors.T @ vectors + sums.get(layer, 0)
 
     with ExitStack() as hooks:

@@ -29,10 +29,15 @@ class Hardware:
             native = torch.cpu._is_avx512_bf16_supported()
         return cls("cuda" if cuda else "cpu", native and runtime.precision == "auto")
 
+    @property
+    def kind(self) -> str:
+        """The device without its number."""
+        return self.device.partition(":")[0]
+
     def wait(self) -> None:
         """A GPU works behind the program, so a clock may be read only once it has caught up."""
-        if self.device == "cuda":
-            torch.cuda.synchronize()
+        if self.kind == "cuda":
+            torch.cuda.synchronize(self.device)
 
 
 @contextmanager

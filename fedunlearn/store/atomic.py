@@ -6,8 +6,10 @@ from pathlib import Path
 UNFINISHED = ".unfinished"
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> None:
     draft = path.with_name(path.name + UNFINISHED)
+    draft.unlink(missing_ok=True)
+    draft.touch(0o600 if secret else 0o666)
     with draft.open("wb") as file:
         file.write(content)
         file.flush()

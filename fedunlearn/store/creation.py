@@ -23,7 +23,7 @@ from fedunlearn.weights import Weights
 
 REFERENCE_SIZE = 512
 FOUNDING = ".founding"
-FOLDERS = ("clients", "data", "models", "receipts", START)
+FOLDERS = ("clients", "data", "deploy", "models", "receipts", START)
 NO_REFERENCE = (
     "There is no reference set, so a request cannot be compared with unseen images, and most "
     "verdicts will be inconclusive. Images that every client may see can be marked with the split "
@@ -72,14 +72,19 @@ def with_reference(dataset: Dataset, seed: int) -> Dataset:
 
 @contextmanager
 def creating(
-    directory: Path, settings: Settings, dataset: Dataset, clients: list[str]
+    directory: Path,
+    settings: Settings,
+    dataset: Dataset,
+    clients: list[str],
+    address: str | None = None,
 ) -> Iterator[None]:
     """Write the server's files. The federation exists only if the caller's writes succeed too."""
+    size, count = dataset.image_size, len(clients) or settings.clients
     stored = settings.model_copy(
-        update={"clients": len(clients), "image_size": dataset.image_size, "runtime": Runtime()}
+        update={"clients": count, "image_size": size, "runtime": Runtime()}
     )
     created = Created(
-        settings=stored, clients=clients, classes=dataset.classes, image_size=dataset.image_size
+        settings=stored, clients=clients, classes=dataset.classes, image_size=size, address=address
     )
     start = _checked_start(created.blueprint, settings.model.weights)
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -89,7 +94,7 @@ def creating(
         (directory / FOUNDING).touch()
         for folder in FOLDERS:
             shutil.rmtree(directory / folder, ignore_errors=True)
-            (directory / folder).mkdir()
+        (directory / "receipts").mkdir()
         for split in SPLITS:
             save_records(dataset.part(split).records, directory / "data" / split)
         if start:

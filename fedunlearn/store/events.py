@@ -20,6 +20,8 @@ class Created(Document):
     image_size: int
     start: Checkpoint | None = None
     """The weights that the user gave to start from."""
+    address: str | None = None
+    """Where sites reach a deployed federation, as HOST:PORT. A simulated one has none."""
 
     @property
     def blueprint(self) -> Blueprint:
@@ -62,6 +64,35 @@ class Trained(Document):
 class Requested(Document):
     event: Literal["requested"] = "requested"
     request: Request
+    by_site: bool = False
+    """A deployed site filed it, so the server serves it without being told."""
+
+
+class Proposed(Document):
+    """A site asked to retire a class. That concerns all sites, so it waits for the operator."""
+
+    event: Literal["proposed"] = "proposed"
+    request: Request
+
+
+class Enrolled(Document):
+    event: Literal["enrolled"] = "enrolled"
+    client: str
+    key: str
+    """Its public key, in OpenSSH's format."""
+
+
+class Revoked(Document):
+    event: Literal["revoked"] = "revoked"
+    client: str
+
+
+class Delivered(Document):
+    """A site has confirmed that it holds a request's latest receipt."""
+
+    event: Literal["delivered"] = "delivered"
+    request: str
+    ledger_head: str | None
 
 
 class Retrained(Document):
@@ -105,5 +136,19 @@ class Exported(Document):
     model: str
 
 
-Event = Created | Planned | Trained | Requested | Retrained | Answered | Failed | Scored | Exported
+Event = (
+    Created
+    | Planned
+    | Trained
+    | Requested
+    | Retrained
+    | Answered
+    | Failed
+    | Scored
+    | Exported
+    | Proposed
+    | Enrolled
+    | Revoked
+    | Delivered
+)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

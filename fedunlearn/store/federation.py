@@ -1,7 +1,8 @@
 """A federation's directory. It holds no absolute path of its own, so it can be moved or copied."""
 
+import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -22,8 +23,14 @@ from fedunlearn.weights import Weights
 LEDGER = "ledger.sqlite"
 LOCK = ".lock"
 START = "start"
+PATIENCE = 1.0
+"""Seconds to wait for a lock: a server takes it briefly to note what its sites say."""
 Split = Literal["validation", "reference", "test"]
 SPLITS = get_args(Split)
+
+
+class Busy(BadInput):
+    pass
 
 
 def exists(directory: Path) -> bool:
@@ -31,17 +38,27 @@ def exists(directory: Path) -> bool:
 
 
 @contextmanager
-def locked(directory: Path) -> Iterator[None]:
+def locked(directory: Path, patience: float = PATIENCE) -> Iterator[FileLock]:
     """Keep every other command out. The lock ends with its process, however that ends."""
     lock = FileLock(directory / LOCK)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=patience)
     except Timeout:
-        raise BadInput(f"{directory} is busy with another command; wait for it to end.") from None
+        raise Busy(f"{directory} is busy with other work; wait for it to end.") from None
     try:
-        yield
+        yield lock
     finally:
         lock.release()
+
+
+def is_locked(directory: Path) -> bool:
+    """Shared, so that two who only look never take each other for a holder."""
+    with suppress(FileNotFoundError), (directory / LOCK).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 class Federation:
@@ -53,6 +70,7 @@ class Federation:
         self.checkpoints = Checkpoints(directory / "models")
         self.updates = Checkpoints(directory / "updates")
         self.starts = Checkpoints(directory / START)
+        self._lock: FileLock | None = None
         self.reload()
 
     def reload(self) -> None:
@@ -62,11 +80,24 @@ class Federation:
             self.state.apply(EVENT.validate_json(entry.body), entry)
         self.head = entries[-1]
 
+    def refresh(self) -> None:
+        """Reload, if another process has recorded something."""
+        if self.ledger.last_hash() != self.head.hash:
+            self.reload()
+
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        with locked(self.directory):
+    def lock(self, patience: float = PATIENCE) -> Iterator[None]:
+        if self._lock and self._lock.is_locked:
+            yield
+            return
+        with locked(self.directory, patience) as self._lock:
             self.reload()
             yield
+
+    def unlock(self) -> None:
+        """Give the lock up before its block ends. Nothing may be written after this."""
+        if self._lock:
+            self._lock.release()
 
     def record(self, event: Event) -> None:
         entry = Entry.after(self.head, event.model_dump_json())
@@ -77,7 +108,8 @@ class Federation:
     def plan(self, rounds: int) -> None:
         """Get ready to train up to this total."""
         if rounds > self.state.round and not self.state.active:
-            raise BadInput("Every client has withdrawn, so there is nobody to train.")
+            cause = "Every client has withdrawn" if self.state.clients else "No site is enrolled"
+            raise BadInput(f"{cause}, so there is nobody to train.")
         if rounds != self.state.planned_rounds and rounds >= self.state.round:
             self.record(Planned(rounds=rounds))
         self.settle()

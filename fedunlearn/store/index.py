@@ -16,6 +16,10 @@ class UnknownRecords(BadInput):
     """Its message quotes an id, so it must not reach anything that the server stores."""
 
 
+def unknown_ids(holder: str, missing: list[str], ids: list[str]) -> str:
+    return f'{holder} has no record "{missing[0]}"; {len(missing)} of {len(ids)} ids are unknown.'
+
+
 class Index:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -55,10 +55,13 @@ class Ledger:
             )
         write_atomically(self.head_file, f"{entry.hash}\n".encode())
 
+    def last_hash(self) -> str | None:
+        return self.head_file.read_text().strip() if self.head_file.exists() else None
+
     def entries(self) -> list[Entry]:
         """Read every event. A broken chain is an error: nothing may be built on it."""
         # Read first: a running command may append, and a crash may leave the note one event behind.
-        head = self.head_file.read_text().strip() if self.head_file.exists() else None
+        head = self.last_hash()
         with self._connect() as database:
             rows = database.execute("SELECT number, time, body, hash FROM events ORDER BY number")
             entries = [Entry(*row) for row in rows]

@@ -1,6 +1,6 @@
 """What one client keeps at its own site: its records, their ids, and which are excluded."""
 
-import json
+import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Self
@@ -10,10 +10,11 @@ import numpy as np
 
 from fedunlearn.data.cache import ERASED, erase_records, load_records, save_records
 from fedunlearn.data.dataset import Dataset
-from fedunlearn.data.records import Mask, Records
+from fedunlearn.data.records import Records
 from fedunlearn.documents import Document
 from fedunlearn.errors import Failure
-from fedunlearn.store.atomic import move_durably, write_atomically
+from fedunlearn.request import Filing, Request
+from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.index import Index
 
 
@@ -23,6 +24,8 @@ class Selection(Document):
     rows: list[int]
     held_out: list[int] = []
     """In a simulation: those that went to the server's splits, by their rows in `HeldOut`."""
+    filing: Filing | None = None
+    """In a deployment: what the server is to be told, if the site filed the request."""
 
 
 class Site:
@@ -41,8 +44,11 @@ class Site:
         return self.index.path.is_file()
 
     def create(self, share: Dataset) -> None:
+        """Of a record that is not for training, only the name is kept: a request may give it."""
         save_records(share.records, self.directory / "records")
+        erase_records(self.directory / "records", np.flatnonzero(share.splits != "train"))
         (self.directory / "requests").mkdir()
+        os.sync()
         self.index.create(share)
 
     @property
@@ -52,7 +58,8 @@ class Site:
 
     def request_naming(self, selection: Selection, among: Iterable[str]) -> str | None:
         """Find the request, if any, that names exactly these records."""
-        return next((request for request in among if self.selection(request) == selection), None)
+        bare = {r: self.selection(r).model_copy(update={"filing": None}) for r in among}
+        return next((request for request, found in bare.items() if found == selection), None)
 
     def draft(self, request: str, selection: Selection) -> None:
         write_atomically(self._path(request, "draft"), selection.model_dump_json().encode())
@@ -60,40 +67,54 @@ class Site:
     def discard(self, request: str) -> None:
         self._path(request, "draft").unlink(missing_ok=True)
 
-    def exclude(self, request: str) -> None:
-        if not self._file(request).match("*.excluded.json"):
-            move_durably(self._path(request, "draft"), self._path(request, "excluded"))
+    def exclude(self, request: Request) -> None:
+        if not self._path(request.id, "excluded").exists():
+            self.exclude_selection(request.id, self._selection_of(request))
+        self.discard(request.id)
+
+    def exclude_selection(self, request: str, selection: Selection) -> None:
+        write_atomically(self._path(request, "excluded"), selection.model_dump_json().encode())
 
     def erase(self, request: str) -> None:
         """Remove a request's images and labels. Until it is applied, unlearning needs them."""
         erase_records(self.directory / "records", np.array(self.selection(request).rows, int))
 
-    def named_by(self, requests: Iterable[str]) -> Mask:
-        named = np.zeros(len(self.records), bool)
-        for request in requests:
-            named[self.selection(request).rows] = True
-        return named
-
-    def forget_set(self, request: str) -> Records:
+    def forget_set(self, request: Request) -> Records:
         """Return the request's records, apart from those that an earlier request removed."""
-        records = self.records
-        return records[self.named_by([request]) & (records.labels != ERASED)]
+        records = self.records[np.array(self._selection_of(request).rows, int)]
+        return records[records.labels != ERASED]
 
-    def retained(self, *, retired: Collection[int], trial: str | None = None) -> Records:
+    def retained(self, *, retired: Collection[int], trial: Request | None = None) -> Records:
         """Return what may be trained on. `trial`, a dry run's request, is left out this once."""
+        records = self.records
+        kept = ~records.having([*retired, ERASED])
+        for selection in [
+            *self.exclusions().values(),
+            *map(self._selection_of, filter(None, [trial])),
+        ]:
+            kept[selection.rows] = False
+        return records[kept]
+
+    def exclusions(self) -> dict[str, Selection]:
         files = (self.directory / "requests").glob("*.excluded.json")
-        excluded = [file.name.partition(".")[0] for file in files]
-        left_out, records = self.named_by([*excluded, trial] if trial else excluded), self.records
-        return records[~left_out & ~records.having([*retired, ERASED])]
+        return {r: self.selection(r) for r in sorted(f.name.partition(".")[0] for f in files)}
 
     def selection(self, request: str) -> Selection:
-        return Selection(**json.loads(self._file(request).read_bytes()))
-
-    def _file(self, request: str) -> Path:
         for stage in ("excluded", "draft"):
             if self._path(request, stage).exists():
-                return self._path(request, stage)
-        raise Failure(f"{self.name} has lost the list of records for request {request}.")
+                return Selection.model_validate_json(self._path(request, stage).read_bytes())
+        raise Failure(f"the site has lost the list of records for request {request}")
+
+    def all_of(self, label: int | None) -> Selection:
+        """Select a class, or with `None` everything. Such a request needs no list of records."""
+        labels = self.records.labels
+        wanted = labels != ERASED if label is None else labels == label
+        return Selection(rows=np.flatnonzero(wanted).tolist())
+
+    def _selection_of(self, request: Request) -> Selection:
+        if request.kind in ("class", "client"):
+            return self.all_of(request.label)
+        return self.selection(request.id)
 
     def _path(self, request: str, stage: str) -> Path:
         return self.directory / "requests" / f"{request}.{stage}.json"

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
+from fedunlearn.data.dataset import natural_order
 from fedunlearn.evidence.findings import Attention
 from fedunlearn.receipt import Export, Receipt
 from fedunlearn.request import Request
@@ -25,6 +26,12 @@ class State:
         self.classes = created.classes
         self.blueprint = created.blueprint
         self.start = created.start
+        self.address = created.address
+        self.keys: dict[str, str] = {}
+        self.revoked_keys: set[str] = set()
+        self.filed_by_site: set[str] = set()
+        self.proposed: dict[str, Request] = {}
+        self.delivered: dict[str, str | None] = {}
         self.planned_rounds = created.settings.rounds
         self.rounds: list[events.Trained] = []
         self.models: list[Checkpoint] = []
@@ -58,6 +65,16 @@ class State:
                     self.filed_after_round[request.id] = self.round
                     self.retrainings = {}  # they were trained on what this request names
                 self.requests[request.id] = request
+                self.filed_by_site |= {request.id} if event.by_site else set()
+            case events.Proposed(request=request):
+                self.proposed[request.id] = request
+            case events.Enrolled():
+                self.clients = sorted({*self.clients, event.client}, key=natural_order)
+                self.keys[event.client] = event.key
+            case events.Revoked():
+                self.revoked_keys.add(self.keys.pop(event.client))
+            case events.Delivered():
+                self.delivered[event.request] = event.ledger_head
             case events.Retrained():
                 self.retrainings[event.reseed] = event
             case events.Answered():
@@ -103,6 +120,12 @@ class State:
         return [request for request in self.requests.values() if not self.is_applied(request.id)]
 
     @property
+    def proposals(self) -> list[Request]:
+        """The class requests that wait for the operator."""
+        waiting = (r for r in self.proposed.values() if r.id not in self.requests)
+        return [request for request in waiting if self.standing(request.client) == "active"]
+
+    @property
     def retired(self) -> list[int]:
         return sorted({r.label for r in self.requests.values() if r.label is not None})
 
@@ -120,6 +143,10 @@ class State:
     def requests_of(self, client: str, kinds: Collection[str] | None = None) -> list[str]:
         own = (request for request in self.requests.values() if request.client == client)
         return [request.id for request in own if kinds is None or request.kind in kinds]
+
+    def undelivered(self, client: str) -> list[Receipt]:
+        own = (receipt for receipt in self.receipts.values() if receipt.client == client)
+        return [r for r in own if self.delivered.get(r.request) != r.ledger_head]
 
     def standing(self, client: str) -> Standing:
         withdrawals = self.requests_of(client, ["client"])

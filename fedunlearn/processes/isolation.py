@@ -1,17 +1,15 @@
-"""Runs a `flwr` command against a private SuperLink that calls nobody and outlives nothing.
-
-Left to themselves, Flower and Ray contact outside hosts, and `flwr run` leaves a SuperLink behind.
-"""
+"""Runs a program in a private folder, with Flower's and Ray's outside calls switched off."""
 
 import contextlib
 import os
 import shutil
 import site
+import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -21,15 +19,13 @@ SILENCE = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1, on Linux too
-    "NO_PROXY": "127.0.0.1,localhost",
-    "no_proxy": "127.0.0.1,localhost",
 }
 # Lets model-sized buffers be reused, where glibc would map and fault in fresh pages for each one.
 ALLOCATOR = (
     "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=67108864"
     ":glibc.malloc.arena_max=2"
 )
-SUPERVISOR = "fedunlearn.simulation.supervisor"
+SUPERVISOR = "fedunlearn.processes.supervisor"
 STOP_SECONDS = 30
 LONGEST_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path has at most 107 bytes
 
@@ -49,31 +45,38 @@ def workspace() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def isolated(
-    command: Sequence[str], folder: Path, output: IO[bytes] | None = None
+    command: Sequence[object],
+    folder: Path,
+    output: IO[bytes] | None = None,
+    *,
+    grace: float = 0,
+    variables: Mapping[str, str] = {},
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Start the command. Its process exits 0 only if every Flower run completed."""
+    """Start the command. It ends with the block, or with this process, however that ends."""
     supervisor = subprocess.Popen(
-        [sys.executable, "-P", "-m", SUPERVISOR, str(folder), *command],
+        [sys.executable, "-P", "-m", SUPERVISOR, *map(str, [folder, grace, *command])],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
-        env=_environment(folder),
+        env=environment(folder) | dict(variables),
         start_new_session=True,
     )
     try:
         yield supervisor
     finally:
-        supervisor.communicate(timeout=STOP_SECONDS)
+        supervisor.communicate(b".", timeout=grace + STOP_SECONDS)
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    home = folder / "home"
-    home.mkdir()
-    # Ray asks cloud metadata services unless this file exists. No variable turns that off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / ".medmnist").symlink_to(Path.home() / ".medmnist")
+def environment(folder: Path) -> dict[str, str]:
+    if not (home := folder / "home").exists():
+        home.mkdir()
+        # Ray asks cloud metadata services unless this file exists. No variable turns that off.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        (home / ".medmnist").symlink_to(Path.home() / ".medmnist")
     programs = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
-    return os.environ | SILENCE | {
+    direct = ["127.0.0.1", "localhost", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")]
+    unproxied = dict.fromkeys(["NO_PROXY", "no_proxy"], ",".join(filter(None, direct)))
+    return os.environ | SILENCE | unproxied | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "PATH": os.pathsep.join(programs),
@@ -84,3 +87,8 @@ def _environment(folder: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ALLOCATOR),
     }  # fmt: skip
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

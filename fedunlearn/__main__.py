@@ -1,0 +1,5 @@
+"""`python -m fedunlearn`."""
+
+from fedunlearn.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Unlearning and audits for a plain `torch.nn.Module`, without Flower or stored files."""

@@ -1,0 +1,65 @@
+"""`fedunlearn.audit`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fedunlearn.api.plain import Data, Plain, task_for
+from fedunlearn.errors import BadInput
+from fedunlearn.evidence import audit as against_retraining
+from fedunlearn.evidence.findings import AuditFindings, Findings, Verdict, overall
+from fedunlearn.guard import NOT_FINITE
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.randomness import stream
+from fedunlearn.weights import is_finite
+
+
+@dataclass(frozen=True)
+class Evidence:
+    verdict: Verdict
+    reasons: list[str]
+    findings: Findings = field(repr=False)
+    comparison: AuditFindings | None = field(repr=False)
+    """The tests and metrics against the retrained model, if one was given."""
+
+
+def audit(
+    original: nn.Module,
+    candidate: nn.Module,
+    *,
+    forget: Data,
+    retain: Data | None = None,
+    unseen: Data | None = None,
+    retrained: nn.Module | None = None,
+    gone: Collection[int] | None = None,
+    seed: int = 0,
+) -> Evidence:
+    """Say whether `candidate` still shows what `forget` taught `original`. No model is changed.
+
+    Nothing is known of how the candidate was made, and it may have been aimed at the membership
+    test. So ordinary records are called forgotten only against a `retrained` model.
+    """
+    plain, task = task_for(
+        original, forget=forget, retain=retain, unseen=unseen, gone=gone, seed=seed
+    )
+    if not (task.retain or task.reference):
+        raise BadInput("Give retain or unseen: the records have to be held against others.")
+    models = {"original": plain.model, "candidate": _alike(plain, "candidate", candidate)}
+    findings, comparison = task.assessed(models["candidate"], steered=True), None
+    conclusions = findings.conclusions
+    if not is_finite(models["candidate"].weights()):
+        conclusions = [NOT_FINITE]
+    elif retrained is not None:
+        models["retrained"] = _alike(plain, "retrained", retrained)
+        comparison = against_retraining.audit(task.survey, models, findings, stream(seed, "audit"))
+        conclusions = comparison.conclusions
+    return Evidence(overall(conclusions), [c.reason for c in conclusions], findings, comparison)
+
+
+def _alike(plain: Plain, name: str, module: nn.Module) -> Classifier:
+    model = Plain.of(module, torch.zeros(1, *plain.shape)).model
+    if model.head.weight.shape != plain.model.head.weight.shape:
+        raise BadInput(f"The {name} model's last layer differs in shape from the original's.")
+    return model

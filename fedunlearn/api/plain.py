@@ -1,0 +1,155 @@
+"""Takes a user's own module and data as they are, and hands a module back."""
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from fedunlearn.data.records import Records
+from fedunlearn.errors import BadInput, one_line
+from fedunlearn.methods.task import Task
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import Hardware
+from fedunlearn.request import FEW
+
+Data = tuple[Any, Any] | Dataset[Any] | Iterable[Any]
+"""A pair of inputs and labels, a `Dataset` of such pairs, or batches, as from a `DataLoader`."""
+LABEL_KEYS = ("label", "labels")
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A copy of the user's module, and the shape of one of its inputs."""
+
+    given: nn.Module
+    model: Classifier
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, module: nn.Module, inputs: Tensor) -> Self:
+        weights = list(module.parameters())
+        if not weights:
+            raise BadInput("The model has no parameters.")
+        network, shape = copy.deepcopy(module).requires_grad_(True), inputs.shape[1:]
+        if len(shape) != 3:
+            network = _Reshaping(network, shape)
+        example = _as_images(inputs[:1])
+        model = Classifier(network, Hardware(str(weights[0].device)), example)
+        outputs = model.logits(Records.unrelated(example, np.zeros(1, np.int64)))
+        if outputs.min() >= 0 and abs(float(outputs.sum()) - 1) < 1e-6:
+            raise BadInput("The model gives probabilities; leave its softmax off.")
+        return cls(module, model, shape)
+
+    def records(self, name: str, data: Data | None) -> Records:
+        inputs, labels = tensors(name, data)
+        if not len(labels):
+            inputs = torch.empty(0, *self.shape)
+        elif inputs.shape[1:] != self.shape:
+            raise BadInput(
+                f"The inputs of {name} have shape {list(inputs.shape[1:])}, not {list(self.shape)}."
+            )
+        elif labels.min() < 0 or labels.max() >= self.model.classes:
+            raise BadInput(f"The labels of {name} must be from 0 to {self.model.classes - 1}.")
+        return Records.unrelated(_as_images(inputs), labels.numpy())
+
+    def module_of(self, model: Classifier) -> nn.Module:
+        """Return a copy of the user's module, in its mode, with this model's weights."""
+        module = copy.deepcopy(self.given)
+        inner = model.network.inner if isinstance(model.network, _Reshaping) else model.network
+        module.load_state_dict(inner.state_dict())
+        return module
+
+    def checked_classes(self, labels: Collection[int]) -> list[int]:
+        if not set(labels) < set(range(self.model.classes)):
+            raise BadInput(
+                f"gone must name some, but not all, of the classes 0 to {self.model.classes - 1}."
+            )
+        return sorted(map(int, labels))
+
+
+def task_for(
+    module: nn.Module,
+    *,
+    forget: Data,
+    retain: Data | None,
+    unseen: Data | None,
+    gone: Collection[int] | None,
+    seed: int,
+) -> tuple[Plain, Task]:
+    """By default a class goes if `forget` has ten of its records, and a given `retain` none."""
+    inputs, labels = tensors("forget", forget)
+    if not len(labels):
+        raise BadInput("The forget set is empty.")
+    plain = Plain.of(module, inputs)
+    unwanted, kept = plain.records("forget", (inputs, labels)), plain.records("retain", retain)
+    if gone is None:
+        many = np.flatnonzero(np.bincount(unwanted.labels) >= FEW).tolist()
+        gone = set(many) - set(kept.classes) if len(kept) else set()
+    gone, others = plain.checked_classes(gone), plain.records("unseen", unseen)
+    # Parts of a reference set are taken from its front, and the user's may be sorted by class.
+    reference = others.sample(len(others), np.random.default_rng(seed))
+    return plain, Task(plain.model, unwanted, kept[~kept.having(gone)], reference, gone, seed)
+
+
+def tensors(name: str, data: Data | None) -> tuple[Tensor, Tensor]:
+    try:
+        batches = [_pair(batch) for batch in _batches(data)] or [(torch.empty(0),) * 2]
+        inputs, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadInput(f"Cannot read {name} as inputs and labels: {one_line(error)}.") from None
+    if labels.numel() != len(inputs) or (labels % 1 != 0).any():
+        raise BadInput(f"Each input of {name} needs one class number as its label.")
+    if not inputs.isfinite().all():
+        raise BadInput(f"The inputs of {name} are not all finite.")
+    return inputs, labels.flatten().long()
+
+
+def _batches(data: Data | None) -> Iterator[Any]:
+    if isinstance(data, tuple | list) and data and isinstance(data[0], Tensor | np.ndarray):
+        yield data
+    elif isinstance(data, DataLoader) and data.drop_last:
+        yield from DataLoader(data.dataset, 256, sampler=data.sampler, collate_fn=data.collate_fn)
+    elif isinstance(data, Dataset) or _is_samples(data):
+        yield from DataLoader(data, 256)  # type: ignore[arg-type]
+    elif data is not None:
+        yield from data
+
+
+def _is_samples(data: Any) -> bool:
+    """A list, or a Hugging Face data set, whose items each have a single label."""
+    if not (hasattr(data, "__getitem__") and len(data)):
+        return False
+    return _pair(data[0])[1].ndim == 0
+
+
+def _pair(batch: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(batch, Mapping):
+        labels = [batch[key] for key in LABEL_KEYS if key in batch]
+        inputs = [v for v in batch.values() if isinstance(v, Tensor) and v.is_floating_point()]
+        if len(labels) != 1 or len(inputs) != 1:
+            raise ValueError('a dictionary needs a "label" and one tensor of floats')
+        batch = inputs[0], labels[0]
+    x, y = batch
+    return torch.as_tensor(x).detach().cpu().float(), torch.as_tensor(y).detach().cpu().double()
+
+
+def _as_images(inputs: Tensor) -> np.ndarray:
+    """Records are channels-last. Any input that is no image passes as one row of pixels."""
+    if inputs.ndim == 4:
+        return inputs.permute(0, 2, 3, 1).numpy()
+    return inputs.reshape(len(inputs), 1, inputs.shape[1:].numel(), 1).numpy()
+
+
+class _Reshaping(nn.Module):
+    def __init__(self, inner: nn.Module, shape: torch.Size) -> None:
+        super().__init__()
+        self.inner = inner
+        self.shape = shape
+
+    def forward(self, rows: Tensor) -> Any:
+        return self.inner(rows.reshape(-1, *self.shape))

@@ -1,0 +1,128 @@
+"""`fedunlearn deploy`: the operator's commands."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from fedunlearn.cli import options
+from fedunlearn.cli.display import out, progress_bars, show_notice, show_receipt
+from fedunlearn.cli.forget import STILL_OPEN
+from fedunlearn.configuration import gather, parse
+from fedunlearn.deployment.address import Address
+from fedunlearn.deployment.post import Post
+from fedunlearn.errors import BadInput, Failure
+from fedunlearn.job import Collect, Job, Plan, Serve
+from fedunlearn.methods import DEFAULT
+from fedunlearn.running import run_job
+from fedunlearn.settings import Runtime, Settings
+from fedunlearn.simulation.resources import check_fit
+from fedunlearn.store.federation import Federation
+
+app = Typer(help="Set up and run a federation across machines.", no_args_is_help=True)
+Name = Annotated[str, Argument(metavar="NAME", help="The site's name in this federation.")]
+LOCK_SECONDS = 5.0
+
+
+@app.command()
+def create(
+    directory: options.Directory,
+    address: Annotated[str, Option(metavar="HOST:PORT", help="Where sites reach the server.")],
+    dataset: options.Dataset = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    pairs: options.Pairs = None,
+) -> None:
+    """Create a federation and its CA. The data is the server's own, for checks alone."""
+    from fedunlearn.deployment.founding import found
+
+    given = gather(config, pairs or [], dataset=dataset, seed=seed)
+    if "dataset" not in given:
+        raise BadInput("Name the server's own images with --dataset; the guard needs them.")
+    invitation = found(directory, Address.of(address), parse(Settings, given), show_notice)
+    out.print(f"Created {directory}. Give each site {invitation}, and enrol its key.pub.")
+
+
+@app.command()
+def enrol(
+    directory: options.Directory,
+    name: Name,
+    key: Annotated[Path, Argument(metavar="KEY.pub", help="The site's public key.")],
+) -> None:
+    """Let a site connect, under this name."""
+    from fedunlearn.deployment import enrolment
+
+    with (federation := _deployed(directory)).lock(LOCK_SECONDS):
+        out.print(f"{enrolment.enrol(federation, name, key)} is enrolled.")
+
+
+@app.command()
+def revoke(directory: options.Directory, name: Name) -> None:
+    """Shut a key out. This forgets nothing; `forget --all` withdraws a site."""
+    from fedunlearn.deployment import enrolment
+
+    with (federation := _deployed(directory)).lock(LOCK_SECONDS):
+        out.print(f"The key of {enrolment.revoke(federation, name)} is revoked.")
+
+
+@app.command()
+def start(
+    directory: options.Directory,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="By default, the address's port.")
+    ] = None,
+    method: Annotated[str, Option(metavar="NAME", help="For the sites' requests.")] = DEFAULT,
+    at: options.At = None,
+    audit: options.Audit = False,
+    interval: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="Between two questions to the sites (10).")
+    ] = 10,
+    config: options.Config = None,
+    pairs: options.Pairs = None,
+) -> None:
+    """Run the server until it is stopped. It serves the sites' requests as they come."""
+    from fedunlearn.deployment.host import host
+
+    federation = _deployed(directory)
+    given = gather(config, pairs or [], at=at)
+    plan = Plan.checked(method, given, federation.state.settings.guard, audit=audit)
+    plan.check_place(federation.state)
+    check_fit(plan.options.runtime)
+    job = Job(runtime=plan.options.runtime, steps=[Serve(plan=plan, interval=interval)])
+    try:
+        host(federation, Address.of(listen) if listen else None, job, show_notice)
+    except KeyboardInterrupt:
+        out.print("The server has stopped.")
+
+
+@app.command()
+def serve(directory: options.Directory, as_json: options.Json = False) -> None:
+    """Have the running server ask for requests now, and show the receipts."""
+    federation = _deployed(directory)
+    with progress_bars() as report:
+        receipts = run_job(federation, Job(runtime=Runtime(), steps=[Collect()]), report)
+    still_open = [request.id for request in federation.state.open_requests]
+    if as_json:
+        served = [receipt.model_dump(mode="json") for receipt in receipts]
+        print(json.dumps({"receipts": served, "open": still_open}, indent=2))
+    else:
+        for receipt in receipts:
+            show_receipt(receipt, federation.receipt_path(receipt.request))
+        out.print(f"Open requests: {', '.join(still_open) or 'none'}.")
+    if still_open:
+        raise Exit(STILL_OPEN)
+
+
+@app.command()
+def health(directory: options.Directory) -> None:
+    """Exit 0 if the server is running and ready, and 1 if not."""
+    if (connected := Post(directory).connected()) is None:
+        raise Failure(f"The server of {directory} is not running.")
+    out.print(f"The server is running. Connected: {', '.join(connected) or 'no site'}.")
+
+
+def _deployed(directory: Path) -> Federation:
+    if not (federation := Federation(directory)).state.address:
+        raise BadInput(f"{directory} is a simulation; `fedunlearn deploy create` deploys one.")
+    return federation

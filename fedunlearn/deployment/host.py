@@ -1,0 +1,94 @@
+"""What `deploy start` runs: the SuperLink, the proxy, and the ServerApp's one long run."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fedunlearn.deployment.address import Address
+from fedunlearn.deployment.authority import issue_credentials
+from fedunlearn.deployment.post import Post
+from fedunlearn.deployment.proxy import find_nginx, proxy
+from fedunlearn.documents import digest_of
+from fedunlearn.errors import BadInput
+from fedunlearn.job import Job
+from fedunlearn.processes.errand import Errand, Pulse
+from fedunlearn.processes.isolation import workspace
+from fedunlearn.processes.superlink import START_SECONDS, SuperLink, last_error, superlink
+from fedunlearn.progress import News, Notice, Reporter, Started
+from fedunlearn.store.federation import Busy, Federation, locked
+
+# Flower would log each site's every poll. Its threads would spin while a site on the same machine
+# has work to do.
+VARIABLES = {"FLWR_LOG_LEVEL": "WARNING", "OMP_WAIT_POLICY": "PASSIVE"}
+
+
+def host(federation: Federation, listen: Address | None, job: Job, report: Reporter) -> None:
+    """Run until interrupted. If any part dies, all are ended, and this raises."""
+    find_nginx()
+    address, post = Address.of(str(federation.state.address)), Post(federation.directory)
+    with ExitStack() as stack:
+        stack.enter_context(_only_server(post, federation.directory))
+        folder = stack.enter_context(workspace())
+        credentials = issue_credentials(post.folder, address.host, folder)
+        flags = ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
+        flags += [f"--ssl-ca-certfile={credentials.authority}", f"--ssl-keyfile={credentials.key}"]
+        flags += [f"--ssl-certfile={credentials.certificate}"]
+        link = stack.enter_context(
+            superlink(folder, flags, post.log, authority=credentials.authority, variables=VARIABLES)
+        )
+        errand, pulse, keyring = Errand(folder), Pulse(START_SECONDS), _Keyring(link)
+        errand.federation.symlink_to(federation.directory.resolve())
+        errand.post(job)
+        link.ask(*link.run_arguments({"job": folder}))
+        keyring.match(federation)
+        listen, file = listen or address.listening, post.folder / "nginx.conf"
+        nginx = stack.enter_context(
+            proxy(listen, link.port, credentials, file=file, folder=folder, log=post.log)
+        )
+
+        def pass_on(news: News) -> None:
+            pulse.note(news)
+            serving = f"Serving {federation.directory} at {address}. Ctrl-C stops the server."
+            report(Notice(text=serving) if isinstance(news, Started) else news)
+
+        def is_alive() -> bool:
+            if alive := link.process.poll() is None and nginx.poll() is None and pulse():
+                keyring.match(federation)
+            return alive
+
+        errand.follow(pass_on, is_alive, lambda: f"see {post.log}. {last_error(post.log)}")
+
+
+@contextmanager
+def _only_server(post: Post, directory: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(post.folder))
+        except Busy:
+            raise BadInput(f"The server of {directory} is running already.") from None
+        post.clear()
+        if post.log.exists():
+            post.log.replace(post.log.with_suffix(".old.log"))
+        yield
+
+
+class _Keyring:
+    """The SuperLink forgets its keys when it ends, so none outlives its revocation."""
+
+    def __init__(self, link: SuperLink) -> None:
+        self._link = link
+        self._nodes: dict[str, int] = {}
+
+    def match(self, federation: Federation) -> None:
+        federation.refresh()
+        wanted = set(federation.state.keys.values())
+        for key in self._nodes.keys() - wanted:
+            self._link.ask("supernode", "unregister", self._nodes.pop(key))
+        if new := sorted(wanted - self._nodes.keys()):
+            with ThreadPoolExecutor(4) as pool:
+                self._nodes |= zip(new, pool.map(self._register, new), strict=True)
+
+    def _register(self, key: str) -> int:
+        (file := self._link.folder / f"{digest_of(key)}.pub").write_text(key)
+        return int(self._link.ask("supernode", "register", file)["node-id"])

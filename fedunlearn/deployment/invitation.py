@@ -1,0 +1,39 @@
+"""What the operator gives each site. It holds no secret, but must reach the site unaltered."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from fedunlearn.data.tables import read_text
+from fedunlearn.deployment.address import Address
+from fedunlearn.documents import Document
+from fedunlearn.errors import BadInput
+
+FILE = "invitation.json"
+
+
+class Invitation(Document):
+    format: Literal[1] = 1
+    address: str
+    classes: list[str]
+    image_size: int
+    certificate: str
+    """The federation's CA. The site trusts, and runs the code of, any server that it has signed."""
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+
+def read_invitation(file: Path) -> Invitation:
+    from cryptography import x509
+
+    try:
+        invitation = Invitation.model_validate_json(read_text(file))
+        x509.load_pem_x509_certificate(invitation.certificate.encode())
+    except (ValidationError, ValueError):
+        raise BadInput(
+            f"{file} is no invitation that this release can read; ask the operator for {FILE}."
+        ) from None
+    Address.of(invitation.address)
+    return invitation

@@ -1,0 +1,90 @@
+"""Sets up a site's directory: its key, the invitation, and a decoded copy of its images."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedunlearn.configuration import Given, parse
+from fedunlearn.data.dataset import Dataset, Names, class_index, client_name
+from fedunlearn.data.sources import load_dataset, read_dataset
+from fedunlearn.deployment import invitation, keys
+from fedunlearn.deployment.invitation import Invitation
+from fedunlearn.errors import BadInput
+from fedunlearn.progress import Notice, Reporter
+from fedunlearn.settings import Settings, Source
+from fedunlearn.simulation.founding import deal, note_marked
+from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.federation import LOCK, locked
+from fedunlearn.store.site import Site
+
+NAME = "This site"
+
+
+def open_site(directory: Path) -> tuple[Site, Invitation]:
+    if not (directory / invitation.FILE).is_file() or not Site(NAME, directory).exists():
+        raise BadInput(f"{directory} is no site; `fedunlearn client join` makes one.")
+    return Site(NAME, directory), invitation.read_invitation(directory / invitation.FILE)
+
+
+def make_key(directory: Path) -> Path:
+    _check_own(directory)
+    return keys.ensure_key(directory)
+
+
+def join(directory: Path, file: Path, given: Given, share: str | None, report: Reporter) -> int:
+    """Return the number of records. With `share`, take what a simulation would deal that client."""
+    invited = invitation.read_invitation(file)
+    _check_own(directory)
+    if (site := Site(NAME, directory)).exists():
+        raise BadInput(f"{directory} has joined already; its requests belong to the data it has.")
+    if "dataset" not in given:
+        raise BadInput("Name the site's images with --dataset.")
+    given = given | {"image-size": invited.image_size}
+    dataset, marked = _share(given, share, directory) if share else _all(given, directory)
+    dataset, trained = _in_classes(dataset, invited.classes), dataset.splits == "train"
+    if not trained.any():
+        raise BadInput(f"{given['dataset']} has no training images.")
+    keys.ensure_key(directory)
+    with locked(directory):
+        write_atomically(directory / invitation.FILE, invited.to_bytes())
+        for leftover in ("records", "requests"):
+            shutil.rmtree(directory / leftover, ignore_errors=True)
+        note_marked(site, marked)
+        site.create(dataset)
+    held_out = [f"{np.sum(~trained)} images are not of the train split, and will not be used."]
+    for note in dataset.notes + (held_out if not trained.all() else []):
+        report(Notice(text=note))
+    return int(trained.sum())
+
+
+def _check_own(directory: Path) -> None:
+    names = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
+    if directory.is_file() or not (names <= {LOCK, invitation.FILE} or keys.PUBLIC in names):
+        raise BadInput(f"{directory} exists and is no site; name a new or empty directory.")
+
+
+def _all(given: Given, near: Path) -> tuple[Dataset, None]:
+    dataset = read_dataset(parse(Source, given), near=near)
+    if len(owners := sorted(set(dataset.clients.tolist()) - {""})) > 1:
+        raise BadInput(
+            f"The data is of {len(owners)} clients; name this site's, as in --share {owners[0]}."
+        )
+    return dataset, None
+
+
+def _share(given: Given, share: str, near: Path) -> tuple[Dataset, Names | None]:
+    settings = parse(Settings, given)
+    shares, marked = deal(load_dataset(settings, near=near), settings)
+    client = client_name(share, list(shares))
+    return shares[client], marked.get(client)
+
+
+def _in_classes(dataset: Dataset, classes: list[str]) -> Dataset:
+    """Number the labels as the federation does. A site may lack some of its classes."""
+    numbers = np.zeros(len(dataset.classes), np.int64)
+    for label in dataset.records.classes:
+        numbers[label] = class_index(dataset.classes[label], classes)
+    records = replace(dataset.records, labels=numbers[dataset.records.labels])
+    return replace(dataset, classes=classes, records=records)

@@ -1,0 +1,68 @@
+"""Adds unlearning to the user's own ClientApp."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from torch import nn
+
+from fedunlearn.api.plain import Data, task_for
+from fedunlearn.flower import messages
+from fedunlearn.flower.discretion import error_reply
+from fedunlearn.flower.handler import reply_with_candidate
+from fedunlearn.flower.messages import NameReply, PlainOrder
+from fedunlearn.methods import find_method
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a client has for one request. The model's weights come from the server."""
+
+    model: nn.Module
+    forget: Data
+    retain: Data | None = None
+
+
+Lookup = Callable[[str, Context], Holdings]
+
+
+def unlearning(app: ClientApp) -> Callable[[Lookup], Lookup]:
+    """Decorate a function that finds a request's records, and keeps them out of later training."""
+
+    def register(look_up: Lookup) -> Lookup:
+        @app.query("name")
+        def name(message: Message, context: Context) -> Message:
+            config = context.node_config
+            own = config.get("name", config.get("partition-id", context.node_id))
+            return Message(messages.pack(NameReply(name=str(own))), reply_to=message)
+
+        @app.train("unlearn")
+        def unlearn(message: Message, context: Context) -> Message:
+            try:
+                return _unlearn(message, context, look_up)
+            except Exception as error:
+                return error_reply(message, error)
+
+        return look_up
+
+    return register
+
+
+def _unlearn(message: Message, context: Context, look_up: Lookup) -> Message:
+    order = messages.unpack(message.content, PlainOrder)
+    held = look_up(order.request, context)
+    _, task = task_for(
+        held.model,
+        forget=held.forget,
+        retain=held.retain,
+        unseen=None,
+        gone=order.gone,
+        seed=order.seed,
+    )
+    task.original.load(messages.unpack_model(message.content, like=task.original.weights()))
+    task = replace(
+        task, reference=messages.unpack_records(message.content.array_records["reference"])
+    )
+    method = find_method(order.method, on_records=True)
+    return reply_with_candidate(message, task, method, order.settings)

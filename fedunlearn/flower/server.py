@@ -1,0 +1,86 @@
+"""Lets the user's own ServerApp send a request to one client, and guard the answer."""
+
+import time
+from collections.abc import Collection, Mapping
+
+from flwr.serverapp import Grid
+from torch import nn
+
+from fedunlearn.api.plain import Data, Plain, tensors
+from fedunlearn.api.unlearning import Outcome, guarded
+from fedunlearn.configuration import dotted, parse
+from fedunlearn.errors import BadInput, unknown
+from fedunlearn.flower import messages
+from fedunlearn.flower.link import Link
+from fedunlearn.flower.messages import NameOrder, NameReply, PlainOrder
+from fedunlearn.flower.routing import route_unlearning
+from fedunlearn.flower.seating import REGISTRATION_SECONDS
+from fedunlearn.methods import DEFAULT, PREFIX, find_method
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Guard, Runtime
+
+NAME_SECONDS = 60.0
+
+
+def request_unlearning(
+    grid: Grid,
+    model: nn.Module,
+    *,
+    client: str,
+    request: str,
+    validation: Data,
+    reference: Data | None = None,
+    gone: Collection[int] = (),
+    method: str = DEFAULT,
+    settings: Mapping[str, object] | None = None,
+    budget: float = Guard().budget,
+    timeout: float = Runtime().timeout,
+    seed: int = 0,
+) -> Outcome:
+    """Send the model to one client, which unlearns the records that it knows as `request`.
+
+    `validation` stays here, for the guard. `reference`, never trained on, goes to the client.
+    """
+    given, limit = dotted(settings or {}, PREFIX), parse(Guard, {"budget": budget})
+    find_method(method, on_records=True).settings(given)
+    inputs, labels = tensors("validation", validation)
+    if not len(labels):
+        raise BadInput("The guard needs validation data.")
+    plain = Plain.of(model, inputs)
+    checked, shared = (
+        plain.records("validation", (inputs, labels)),
+        plain.records("reference", reference),
+    )
+    gone, nodes = plain.checked_classes(gone), {client: _find(grid, client)}
+    order = PlainOrder(
+        client=client, request=request, method=method, settings=given, gone=gone, seed=seed
+    )
+    weights, reply = route_unlearning(
+        Link(grid, lambda: nodes, timeout=timeout),
+        order,
+        plain.model.weights(),
+        shared.sample(len(shared), stream(seed, "reference")),
+    )
+    candidate = plain.model.copy().load(weights)
+    return guarded(plain, candidate, reply.findings, checked, gone, limit, reply.unlearning_seconds)
+
+
+def _find(grid: Grid, client: str) -> int:
+    """A name that the operator registered, or a node's id, wins. Else the nodes are asked."""
+    deadline = time.monotonic() + REGISTRATION_SECONDS
+    while not (nodes := list(grid.get_nodes())) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    found = [node.node_id for node in nodes if client in (node.name, str(node.node_id))]
+    names = {node.node_id: node.name for node in nodes if node.name}
+    if not found:
+        unnamed = {str(node.node_id): node.node_id for node in nodes if not node.name}
+        link = Link(grid, lambda: unnamed, timeout=NAME_SECONDS)
+        for reply in link.exchange(link.messages(NameOrder(client=name) for name in unnamed)):
+            if reply.has_content():
+                names[reply.metadata.src_node_id] = messages.unpack(reply.content, NameReply).name
+        found = [node for node, name in names.items() if name == client]
+    if not found:
+        raise unknown("client", client, sorted(names.values()))
+    if len(found) > 1:
+        raise BadInput(f'{len(found)} nodes have the name "{client}".')
+    return found[0]

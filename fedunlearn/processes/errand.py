@@ -1,0 +1,103 @@
+"""The folder through which a command hands the ServerApp a job, and hears how it goes."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fedunlearn.errors import Failure, one_line
+from fedunlearn.job import Job
+from fedunlearn.progress import NEWS, Ended, Issued, News, Reporter, Started
+from fedunlearn.receipt import Receipt
+from fedunlearn.store.atomic import write_atomically
+
+JOB = "job.json"
+
+
+@dataclass(frozen=True)
+class Errand:
+    folder: Path
+
+    @property
+    def federation(self) -> Path:
+        """A link, so that the run config, which every node gets, needs no path but the folder's."""
+        return self.folder / "federation"
+
+    @property
+    def _news(self) -> Path:
+        return self.folder / "news.jsonl"
+
+    def post(self, job: Job) -> None:
+        self._news.touch()
+        write_atomically(self.folder / JOB, job.model_dump_json().encode())
+
+    def follow(
+        self, report: Reporter, is_alive: Callable[[], bool], last_words: Callable[[], str]
+    ) -> list[Receipt]:
+        """Pass the server's news on until it says that it is done. Any other end is a failure."""
+        receipts: list[Receipt] = []
+        for news in self._read(is_alive):
+            if isinstance(news, Ended):
+                if news.error:
+                    raise Failure(news.error)
+                return receipts
+            report(news)
+            if isinstance(news, Issued):
+                receipts.append(news.receipt)
+        raise Failure(f"Flower stopped before the work was done: {last_words()}")
+
+    def carry_out(self, work: Callable[[Job, Reporter], object]) -> None:
+        """The ServerApp's side. If the command has taken the folder away, the work stops."""
+
+        def report(news: News) -> None:
+            if not self._news.exists():
+                raise Failure("The command that asked for this was interrupted.")
+            with self._news.open("a", encoding="utf-8") as file:
+                file.write(news.model_dump_json() + "\n")
+
+        content = (self.folder / JOB).read_bytes()
+        (self.folder / JOB).unlink()
+        report(Started(pid=os.getpid()))
+        try:
+            work(Job.model_validate_json(content), report)
+        except Exception as error:
+            report(Ended(error=one_line(error)))
+            raise
+        report(Ended())
+
+    def _read(self, is_alive: Callable[[], bool]) -> Iterator[News]:
+        line = b""
+        with self._news.open("rb") as file:
+            while True:
+                alive = is_alive()  # looked at first, so that a server's last words are not missed
+                line += file.readline()
+                if line.endswith(b"\n"):
+                    yield NEWS.validate_json(line)
+                    line = b""
+                elif alive:
+                    time.sleep(0.05)
+                else:
+                    return
+
+
+class Pulse:
+    """Says whether a ServerApp of this machine is running, or may still be about to."""
+
+    def __init__(self, start_seconds: float) -> None:
+        self._deadline = time.monotonic() + start_seconds
+        self._pid: int | None = None
+
+    def note(self, news: News) -> None:
+        if isinstance(news, Started):
+            self._pid = news.pid
+
+    def __call__(self) -> bool:
+        if self._pid is None:
+            return time.monotonic() < self._deadline
+        try:
+            return psutil.Process(self._pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
