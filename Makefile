@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: install
 	$(BIN)/fedunlearn demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadscope
 
 lint: install
 	$(BIN)/ruff check .

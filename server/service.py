@@ -41,9 +41,13 @@ class Service:
         self._run = Run(federation, self._link, runtime, report)
         self._known: list[str] = []
 
-    def run_forever(self) -> None:
+    def recover(self) -> None:
+        """A server that was killed may have left a deletion undone."""
         with suppress(Busy), self._federation.lock(LOCK_SECONDS):
-            self._federation.settle()  # a killed server may have left a deletion undone
+            self._federation.settle()
+
+    def run_forever(self) -> None:
+        self.recover()
         self._post.note_connected([])
         due = 0.0
         while True:

@@ -81,5 +81,5 @@ class DirectGrid:
 def lost(message):
     """What the SuperLink answers for a node that has gone."""
     reply = Message(Error(5, "Node unavailable"), reply_to=message)
-    reply.metadata.src_node_id = SUPERLINK
+    reply.metadata.__dict__["_src_node_id"] = SUPERLINK
     return reply

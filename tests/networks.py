@@ -1,5 +1,10 @@
 """A user's own small network, named as `tests.networks:small`. It keeps tests quick."""
 
+import os
+import time
+from pathlib import Path
+
+import torch
 from torch import nn
 
 
@@ -15,3 +20,19 @@ def small(num_classes):
 
 def no_module(num_classes):
     return num_classes
+
+
+class Faulty(nn.Sequential):
+    """Hangs, or learns NaN, while its machine has a file that says so."""
+
+    def forward(self, images):
+        home = Path(os.environ.get("MACHINE", "/nowhere"))
+        while torch.is_grad_enabled() and (home / "hang").exists():
+            (home / "hanging").touch()
+            time.sleep(0.1)
+        logits = super().forward(images)
+        return logits * torch.nan if (home / "nan").exists() else logits
+
+
+def faulty(num_classes):
+    return Faulty(*small(num_classes))

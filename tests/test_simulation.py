@@ -160,3 +160,22 @@ def test_flwr_run_trains_and_then_serves_a_request(tiny_file, tmp_path):
 @pytest.mark.slow
 def test_a_failed_flower_run_does_not_exit_0():
     assert "must be an absolute path" in flwr_run("directory='relative'", code=1)
+
+
+@pytest.mark.slow
+def test_the_deployed_demo_tells_its_story_and_leaves_no_process(tmp_path):
+    with started("demo", "--deployed", "--out", tmp_path / "demo") as process:
+        children = wait_for("Training 1/", process)
+        names = [child.name() for child in children]
+        out, err = process.communicate(timeout=2 * PATIENCE)
+    assert process.returncode == 0, err
+    assert (names.count("flower-supernod") + names.count("flower-supernode"), "nginx" in names) == (
+        3,
+        True,
+    )
+    assert not [child for child in children if is_alive(child)]
+    before, after, later = (float(n) for n in re.findall(r"% +([\d.]+)%", out)[:3])
+    assert before > 90
+    assert max(after, later) <= 3
+    state = Federation(tmp_path / "demo").state
+    assert list(state.rounds[-1].classes) == list(state.keys) == ["client-1", "client-2"]
