@@ -19,7 +19,6 @@ from server.run import Run
 from server.steps import carry_out
 
 CONNECT_SECONDS = 30.0
-LOCK_SECONDS = 60.0
 MOST_AT_ONCE = 64
 
 
@@ -43,7 +42,7 @@ class Service:
 
     def recover(self) -> None:
         """A server that was killed may have left a deletion undone."""
-        with suppress(Busy), self._federation.lock(LOCK_SECONDS):
+        with suppress(Busy), self._federation.lock():
             self._federation.settle()
 
     def run_forever(self) -> None:
@@ -68,7 +67,7 @@ class Service:
             self._inbox.attend(self._run)
 
     def do(self, job: Job, report: Reporter) -> None:
-        with self._federation.lock(LOCK_SECONDS):
+        with self._federation.lock():
             run = Run(self._federation, self._link, job.runtime, report)
             self._link.timeout = job.runtime.timeout
             try:

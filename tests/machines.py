@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -107,8 +106,7 @@ def network(names):
     """The first machine has the server's address. Nothing outside can be reached from any."""
     home = Path(tempfile.mkdtemp(prefix="", dir="/tmp"))
     with contextlib.ExitStack() as stack:
-        if not os.environ.get("KEEP_MACHINES"):
-            stack.callback(shutil.rmtree, home)
+        stack.callback(shutil.rmtree, home)
         hub = _holder("unshare", "--map-root-user", "--net")
         stack.callback(hub.wait)
         stack.callback(hub.kill)

@@ -16,6 +16,7 @@ from tests.test_simulation import run
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+@pytest.mark.slow
 def test_an_ordinary_flower_app_gains_unlearning_in_a_few_lines():
     app, nodes = EXAMPLES / "flower-app", "num-supernodes=3 client-resources-num-cpus=1"
     log, _ = run("isolate", "flwr", "run", app, "--stream", "--federation-config", nodes)

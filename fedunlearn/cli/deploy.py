@@ -22,7 +22,6 @@ from fedunlearn.store.federation import Federation
 
 app = Typer(help="Set up and run a federation across machines.", no_args_is_help=True)
 Name = Annotated[str, Argument(metavar="NAME", help="The site's name in this federation.")]
-LOCK_SECONDS = 5.0
 
 
 @app.command()
@@ -53,7 +52,7 @@ def enrol(
     """Let a site connect, under this name."""
     from fedunlearn.deployment import enrolment
 
-    with (federation := _deployed(directory)).lock(LOCK_SECONDS):
+    with (federation := _deployed(directory)).lock():
         out.print(f"{enrolment.enrol(federation, name, key)} is enrolled.")
 
 
@@ -62,7 +61,7 @@ def revoke(directory: options.Directory, name: Name) -> None:
     """Shut a key out. This forgets nothing; `forget --all` withdraws a site."""
     from fedunlearn.deployment import enrolment
 
-    with (federation := _deployed(directory)).lock(LOCK_SECONDS):
+    with (federation := _deployed(directory)).lock():
         out.print(f"The key of {enrolment.revoke(federation, name)} is revoked.")
 
 

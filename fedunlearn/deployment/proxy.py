@@ -19,7 +19,7 @@ CONFIGURATION = """\
 daemon off;
 {user}pid nginx.pid;
 error_log stderr warn;
-events {{ worker_connections 4096; }}
+events {{ worker_connections 1000; }}
 http {{
     access_log off;
     server_tokens off;

@@ -68,13 +68,24 @@ def frozen_head(model: Classifier) -> Callable[[Floats], Floats]:
     return lambda features: features @ matrix + offset
 
 
-def observe(model: Classifier, records: Records) -> Observed:
-    features = [torch.empty(0, model.head.weight.shape[1], device=model.hardware.device)]
+def features_and_logits(model: Classifier, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    features = []
 
-    def note(_: nn.Module, inputs: tuple[Tensor]) -> None:
+    def note(_: nn.Module, given: tuple[Tensor]) -> None:
         # A head that is a convolution is pooled afterwards, so its input can be pooled before.
-        features.append(inputs[0].float().reshape(*inputs[0].shape[:2], -1).mean(dim=2))
+        features.append(given[0].float().reshape(*given[0].shape[:2], -1).mean(dim=2))
 
     with model.head.register_forward_pre_hook(note):
-        logits = model.logits(records)
-    return Observed(records, logits.cpu().numpy(), torch.cat(features).cpu().numpy())
+        logits = model(inputs)
+    return features[-1], logits
+
+
+@torch.no_grad()
+def observe(model: Classifier, records: Records) -> Observed:
+    model.network.eval()
+    features = np.empty((len(records), model.head.weight.shape[1]), np.float32)
+    logits = np.empty((len(records), model.classes), np.float32)
+    for rows in model.slices(records):
+        seen = features_and_logits(model, model.inputs(records[rows].images))
+        features[rows], logits[rows] = (part.cpu().numpy() for part in seen)
+    return Observed(records, logits, features)

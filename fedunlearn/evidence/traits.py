@@ -13,6 +13,7 @@ from scipy.stats import binom, hypergeom
 from torch.nn import functional
 
 from fedunlearn.data.records import Floats, Integers, Mask, Records
+from fedunlearn.evidence.grafts import Graft
 from fedunlearn.evidence.observation import Observed
 from fedunlearn.evidence.stamps import stamped
 from fedunlearn.models.classifier import Classifier
@@ -22,7 +23,6 @@ FOLDS = 4
 RIDGE = 0.1
 MOST_FITTED = 384
 MOST_GRAFTED = 128
-MOST_AVERAGED = 1024
 NEIGHBOURS = 5
 PART_TRANSFER, FULL_TRANSFER = 0.25, 0.5
 PIXEL_SIDE = 28
@@ -158,13 +158,5 @@ def _transfer_rate(
     hosts = others.records[(others.labels != label) & (others.predictions != label)]
     if not len(hosts):
         return 0.0
-    own, peers = group.records[:MOST_AVERAGED].images, others.records[others.labels == label].images
-    hosts = hosts.sample(MOST_GRAFTED, rng)
-    low, high = (0, 255) if own.dtype == np.uint8 else (hosts.images.min(), hosts.images.max())
-    # Pixels that vary unusually little in the group are replaced; elsewhere the host shows through.
-    grain = (high - low) / 255
-    spread = (own.std(axis=0) + grain) / (peers.std(axis=0) + grain)
-    spread = np.minimum(1, spread / min(1, np.quantile(spread, 0.25)))
-    grafted = own.mean(axis=0) + (hosts.images - peers.mean(axis=0)) * spread
-    grafted = grafted.clip(min(low, own.min()), max(high, own.max())).astype(own.dtype)
-    return float(np.mean(model.predict(hosts.with_images(grafted)) == label))
+    graft = Graft.between(group.records, others.records[others.labels == label])
+    return float(np.mean(model.predict(graft.onto(hosts.sample(MOST_GRAFTED, rng))) == label))

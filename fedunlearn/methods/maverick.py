@@ -4,10 +4,14 @@ The idea is the paper's: on the requester alone, pull f(x) toward f(x + delta). 
 
 - The target is the original model's, frozen, with the label masked out. Noise alone fails when it
   maps to the very label that is to go.
+- The noise is put on a stand-in for x, and x's features are pulled toward the stand-in's too.
+  Otherwise a trait is only redirected to another label, and a class stays in the features.
 - BatchNorm is frozen, and the label must also stay away once its statistics are estimated anew.
 - Other images anchor the model, in the loss and in the direction of each step (see `Editor`).
 - Only a class or a shared trait is erased. Ordinary records are brought level with unseen ones.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,10 +21,12 @@ from torch.nn import functional
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
-from fedunlearn.evidence.observation import Observed, observe
+from fedunlearn.evidence.grafts import Graft
+from fedunlearn.evidence.observation import Observed, features_and_logits, observe
 from fedunlearn.evidence.refresh import always_refreshed
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.methods.levelling import level
+from fedunlearn.methods.stand_ins import stand_ins
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor, close_outputs, editing
@@ -30,6 +36,7 @@ SIGMAS = (0.5, 0.25, 0.1, 0.05)
 MOST_PROTECTED = 512
 MOST_POOLED = 2048
 MOST_CHECKED = 256
+MOST_ERASED = 1024
 AIM = -4.0
 """The label's log-odds that a step aims for."""
 
@@ -40,8 +47,11 @@ class Settings(Section):
     most_steps: int = Field(40, ge=1)
     batch_size: int = Field(32, ge=1)
     anchors: int = Field(64, ge=2)
+    least_steps: int = Field(12, ge=0)
+    """A label goes in a few steps. The features take this many to follow."""
     anchor_weight: float = Field(20, ge=0)
-    target_weight: float = Field(0.3, ge=0)
+    target_weight: float = Field(1, ge=0)
+    feature_weight: float = Field(1, ge=0)
     sigma: float | None = Field(None, ge=0)
     draws: int = Field(2, ge=1)
 
@@ -69,35 +79,63 @@ def _erase(
     settings: Settings,
     rng: np.random.Generator,
 ) -> None:
-    examples = survey.reference.records[survey.reference.records.having(survey.leaving)]
-    records = survey.forget.records[survey.erase] + examples
-    records = records.sample(len(records), rng)
+    examples = survey.reference[survey.reference.records.having(survey.leaving)]
+    seen = survey.forget[survey.erase] + examples
+    seen = seen[rng.permutation(len(seen))[:MOST_ERASED]]
     # A quarter is never stepped on, so it loses its label only if new images would as well.
-    worked = records[min(len(records) // 4, MOST_CHECKED // 2) :]
+    worked = seen[min(len(seen) // 4, MOST_CHECKED // 2) :]
+    hosts = anchors[~anchors.records.having(seen.records.classes)] or anchors
     original, twin = model.copy(), always_refreshed(model, anchors.records, rng)
+    instead = stand_ins(original, worked, hosts, survey.gone, rng)
     sigma = _calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
+    scale = max(float(anchors.features.var(axis=0).sum()), 1e-12)
     # A trait needs a margin against later rounds. A class has one: its output is closed.
     enough = -1.0 if survey.of_trait.any() else 0.0
-
-    for _ in range(settings.most_steps):
-        batch = worked.sample(settings.batch_size, rng)
-        kept = anchors[rng.permutation(len(anchors))[: settings.anchors]]
-        x, others = model.inputs(batch.images), model.inputs(kept.records.images)
-        banned = _banned(model, batch, survey.gone)
-        logits, anchored = model(torch.cat([x, others])).split([len(x), len(others)])
-        odds = torch.cat([log_odds(z, batch.labels, banned) for z in (logits, twin(x, others))])
-        if odds.max() < enough and _is_erased(model, records[:MOST_CHECKED], enough):
+    calm = 0
+    for step in range(settings.most_steps):
+        rows = rng.permutation(len(worked))[: settings.batch_size]
+        batch, kept = (
+            worked.records[rows],
+            anchors[rng.permutation(len(anchors))[: settings.anchors]],
+        )
+        sources, targets = _with_grafts(batch, instead.images[rows], instead.grafts, hosts, rng)
+        x, others = model.inputs(sources.images), model.inputs(kept.records.images)
+        features, logits = features_and_logits(model, torch.cat([x, others]))
+        banned, own = _banned(model, sources, survey.gone), slice(len(batch))
+        again = twin(x[own], others)
+        odds = torch.cat([log_odds(z, batch.labels, banned[own]) for z in (logits[own], again)])
+        may_stop = step >= settings.least_steps and odds.max() < enough
+        if may_stop and _is_erased(model, seen.records[:MOST_CHECKED], enough):
             return
-
-        target = _noisy_target(original, x, banned, sigma, settings.draws, rng)
+        wanted, target = _targets(original, targets, banned, sigma, settings.draws, rng)
         before = model.tensor(kept.logits).float()
         before[:, survey.leaving] = -torch.inf
+        gaps = (features - torch.cat([wanted, model.tensor(kept.features)])).square().sum(dim=1)
+        apart = gaps[: len(x)].mean() + gaps[len(x) :].mean()
         loss = (
             functional.softplus(odds - AIM).mean()
-            + settings.target_weight * divergence(logits, target)
-            + settings.anchor_weight * divergence(anchored, before.softmax(dim=1))
+            + settings.target_weight * divergence(logits[: len(x)], target)
+            + settings.feature_weight * apart / scale
+            + settings.anchor_weight * divergence(logits[len(x) :], before.softmax(dim=1))
         )
-        editor.lower(loss, settings.step)
+        # Part of the loss cannot be removed, so near the end a full step would overshoot.
+        calm += bool(odds.max() < enough)
+        editor.lower(loss, settings.step / (1 + calm / 2))
+
+
+def _with_grafts(
+    batch: Records,
+    targets: Records,
+    grafts: dict[int, Graft],
+    hosts: Observed,
+    rng: np.random.Generator,
+) -> tuple[Records, Records]:
+    """Add other images with a trait put on them. Each must look as it does without."""
+    for label, graft in grafts.items():
+        plain = hosts.records.sample(len(batch) // len(grafts) or 1, rng)
+        batch += replace(graft.onto(plain), labels=np.full(len(plain), label))
+        targets += plain
+    return batch, targets
 
 
 def _calibrate_sigma(model: Classifier, anchors: Observed, rng: np.random.Generator) -> float:
@@ -113,17 +151,25 @@ def _calibrate_sigma(model: Classifier, anchors: Observed, rng: np.random.Genera
 
 
 def _perturbed(model: Classifier, x: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
-    return x + sigma * model.tensor(rng.standard_normal(tuple(x.shape), np.float32))
+    """Sigma is in units of the inputs' own spread, whatever their scale."""
+    return x + sigma * x.std() * model.tensor(rng.standard_normal(tuple(x.shape), np.float32))
 
 
 @torch.no_grad()
-def _noisy_target(
-    model: Classifier, x: Tensor, banned: Tensor, sigma: float, draws: int, rng: np.random.Generator
-) -> Tensor:
-    noisy = (model(_perturbed(model, x, sigma, rng)) for _ in range(draws))
-    return torch.stack([z.masked_fill(banned, -torch.inf).softmax(dim=1) for z in noisy]).mean(
-        dim=0
-    )
+def _targets(
+    model: Classifier,
+    records: Records,
+    banned: Tensor,
+    sigma: float,
+    draws: int,
+    rng: np.random.Generator,
+) -> tuple[Tensor, Tensor]:
+    """Return the records' features, and their mean softmax with and without noise."""
+    x = model.inputs(records.images)
+    noisy = [_perturbed(model, x, sigma, rng) for _ in range(draws)]
+    features, logits = features_and_logits(model, torch.cat([x, *noisy]))
+    answers = logits.view(-1, *banned.shape).masked_fill(banned, -torch.inf).softmax(dim=2)
+    return features[: len(x)], answers.mean(dim=0)
 
 
 def _banned(model: Classifier, batch: Records, gone: list[int]) -> Tensor:

@@ -23,8 +23,7 @@ from fedunlearn.weights import Weights
 LEDGER = "ledger.sqlite"
 LOCK = ".lock"
 START = "start"
-PATIENCE = 1.0
-"""Seconds to wait for a lock: a server takes it briefly to note what its sites say."""
+PATIENCE, DEPLOYED_PATIENCE = 0.2, 60.0
 Split = Literal["validation", "reference", "test"]
 SPLITS = get_args(Split)
 
@@ -64,7 +63,9 @@ def is_locked(directory: Path) -> bool:
 class Federation:
     def __init__(self, directory: Path) -> None:
         if not exists(directory):
-            raise BadInput(f"{directory} is not a federation; `fedunlearn train` creates one.")
+            raise BadInput(
+                f"{directory} is not a federation; `train` or `deploy create` makes one."
+            )
         self.directory = directory
         self.ledger = Ledger(directory / LEDGER)
         self.checkpoints = Checkpoints(directory / "models")
@@ -86,10 +87,12 @@ class Federation:
             self.reload()
 
     @contextmanager
-    def lock(self, patience: float = PATIENCE) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
+        """A deployed server may be serving a site, which nobody can foresee, so that is awaited."""
         if self._lock and self._lock.is_locked:
             yield
             return
+        patience = DEPLOYED_PATIENCE if self.state.address else PATIENCE
         with locked(self.directory, patience) as self._lock:
             self.reload()
             yield
