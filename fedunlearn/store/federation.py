@@ -63,9 +63,7 @@ def is_locked(directory: Path) -> bool:
 class Federation:
     def __init__(self, directory: Path) -> None:
         if not exists(directory):
-            raise BadInput(
-                f"{directory} is not a federation; `train` or `deploy create` makes one."
-            )
+            raise BadInput(f"{directory} is not a federation; see `train` and `deploy create`.")
         self.directory = directory
         self.ledger = Ledger(directory / LEDGER)
         self.checkpoints = Checkpoints(directory / "models")
