@@ -115,9 +115,9 @@ def _earlier(state: State, name: str) -> Request:
 
 
 def _of_class(state: State, site: Site, label: int) -> Request:
-    earlier = next((r for r in state.requests.values() if r.label == label), None)
-    if earlier and (earlier.client == site.name or state.is_applied(earlier.id)):
-        return earlier
+    earlier = [request for request in state.requests.values() if request.label == label]
+    if same := [r for r in earlier if r.client == site.name or state.is_applied(r.id)]:
+        return same[0]
     _check_not_last(state, label)
     _check_active(state, site.name)
     if own := [r for r in state.proposals if (r.client, r.label) == (site.name, label)]:
@@ -127,9 +127,9 @@ def _of_class(state: State, site: Site, label: int) -> Request:
         holders = [c for c in state.active if label in state.trained_classes.get(c, [])]
         way_out = f"; ask {holders[0]}, which does" if holders else ""
         raise BadInput(f'{site.name} has no record of class "{state.classes[label]}"{way_out}.')
-    # An open class request passes to the client that is named now.
-    same = {"id": earlier.id} if earlier else {}
-    return _new(state, site.name, count, kind="class", label=label, **same)
+    # An open class request passes to the client that is named now, unless a site awaits its answer.
+    name = next((r.id for r in earlier if r.id not in state.proposed), new_id())
+    return _new(state, site.name, count, kind="class", label=label, id=name)
 
 
 def _check_not_last(state: State, label: int | None) -> None:

@@ -36,6 +36,8 @@ class Columns(Section):
 class ImageFiles(Section):
     folder: Location | None = None
     suffix: str = ""
+    bits: int | None = Field(None, ge=8, le=16)
+    """How many bits of a 16-bit file are in use. By default, as many as the brightest needs."""
     most_pixels: int = Field(64_000_000, ge=1, le=170_000_000)
 
     @field_validator("suffix")

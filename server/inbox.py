@@ -1,23 +1,16 @@
-"""A deployment's dealings with its sites: fetch their requests, serve them, hand back receipts."""
+"""Serves the requests that deployed sites file, in order, and tries failed ones again."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
-
-from flwr.app import Message
+from collections.abc import Collection
 
 from fedunlearn.errors import one_line
-from fedunlearn.flower import messages
-from fedunlearn.flower.link import error_of
-from fedunlearn.flower.messages import Inquiry, InquiryReply
 from fedunlearn.job import Forget, Plan
-from fedunlearn.progress import Notice
 from fedunlearn.receipt import Receipt
-from fedunlearn.request import Filing, Request
-from fedunlearn.store.events import Delivered, Proposed, Requested, Revoked
+from fedunlearn.request import Request
+from server.inquiries import Inquiries, tell
 from server.requests import serve_request
 from server.run import Run
 
-INQUIRY_SECONDS = 30.0
 FIRST_PAUSE, LONGEST_PAUSE = 10.0, 3600.0
 
 
@@ -28,7 +21,7 @@ class Inbox:
         self._plan = plan
         self._retries: dict[str, tuple[float, float]] = {}
         """For a request that failed: when to try again, and the pause after that."""
-        self._complaints: set[str] = set()
+        self._inquiries = Inquiries()
 
     def attend(
         self, run: Run, *, skipped: Collection[str] = (), patient: bool = True
@@ -39,16 +32,16 @@ class Inbox:
         """
         if not patient:
             self._retries.clear()
-        self._inquire(run, set(run.state.active) - set(skipped))
+        self._inquiries.ask(run, set(run.state.active) - set(skipped))
         receipts = []
         while request := self._next(run):
             if receipt := self._serve(run, request):
                 receipts.append(receipt)
-            self._inquire(run, [request.client])
+            self._inquiries.ask(run, [request.client])
         return receipts
 
     def deliver(self, run: Run) -> None:
-        self._inquire(run, [])
+        self._inquiries.ask(run, [])
 
     def _next(self, run: Run) -> Request | None:
         """A request that has a receipt was refused, and waits for the operator."""
@@ -69,94 +62,7 @@ class Inbox:
             except Exception as error:
                 pause = self._retries.get(request.id, (0, FIRST_PAUSE))[1]
                 self._retries[request.id] = time.monotonic() + pause, min(2 * pause, LONGEST_PAUSE)
-                _tell(run, request, f"failed, and will be tried again: {one_line(error)}")
+                tell(run, request, f"failed, and will be tried again: {one_line(error)}")
                 return None
-        _tell(run, request, f"is {receipt.status}: {receipt.verdict}.")
+        tell(run, request, f"is {receipt.status}: {receipt.verdict}.")
         return receipt
-
-    def _inquire(self, run: Run, clients: Iterable[str]) -> None:
-        """Ask these sites, and any that is owed a receipt."""
-        state, link = run.state, run.link
-        owed = {client: state.undelivered(client) for client in state.keys}
-        asked = [client for client in state.keys if owed[client] or client in clients]
-        orders = (_inquiry(run, client, owed[client]) for client in asked)
-        answers = {
-            link.sender(message): filings
-            for message in link.exchange(link.messages(orders), INQUIRY_SECONDS)
-            if (filings := self._read(run, message)) is not None
-        }
-        delivered = [receipt for client in answers for receipt in owed[client]]
-        if delivered or any(answers.values()) or _to_revoke(run) or _to_approve(run):
-            with run.federation.lock():
-                self._file(run, answers)
-                for receipt in delivered:
-                    event = Delivered(request=receipt.request, ledger_head=receipt.ledger_head)
-                    run.federation.record(event)
-                for client in _to_revoke(run):
-                    run.federation.record(Revoked(client=client))
-                    run.report(Notice(text=f"{client} has withdrawn, and its key is revoked."))
-
-    def _read(self, run: Run, message: Message) -> list[Filing] | None:
-        try:
-            if message.has_content():
-                return messages.unpack(message.content, InquiryReply).filings
-            problem = f"failed ({error_of(message)})"
-        except (KeyError, ValueError):
-            problem = "sent a reply that cannot be read"
-        self._complain(run, f"Asked for its requests, {run.link.sender(message)} {problem}.")
-        return None
-
-    def _file(self, run: Run, answers: Mapping[str, list[Filing]]) -> None:
-        state = run.state
-        new = [(client, filing) for client, filings in answers.items() for filing in filings]
-        for client, filing in sorted(new, key=lambda pair: pair[1].time):
-            request = filing.request_of(client)
-            taken = state.requests.get(request.id) or state.proposed.get(request.id)
-            if taken == request or state.standing(client) != "active":
-                continue
-            if taken or (request.label or 0) >= len(state.classes):
-                self._complain(run, f"{client} filed a request that it may not; it is ignored.")
-            elif request.kind == "class":
-                run.federation.record(Proposed(request=request))
-                _tell(run, request, f"waits for you: `forget DIR --request {request.id}`.")
-            else:
-                run.federation.record(Requested(request=request, by_site=True))
-                _tell(run, request, "is recorded.")
-        for request in _to_approve(run):
-            run.federation.record(Requested(request=request, by_site=True))
-
-    def _complain(self, run: Run, text: str) -> None:
-        if text not in self._complaints:
-            self._complaints.add(text)
-            run.report(Notice(text=text))
-
-
-def _inquiry(run: Run, client: str, receipts: list[Receipt]) -> Inquiry:
-    state = run.state
-    return Inquiry(
-        **run.roster.order_for(client),
-        proposed=[request.id for request in state.proposed.values() if request.client == client],
-        errors={r: state.errors[r] for r in state.requests_of(client) if r in state.errors},
-        receipts=receipts,
-    )
-
-
-def _to_approve(run: Run) -> list[Request]:
-    """The operator has agreed to these already, by retiring the class at another site."""
-    state = run.state
-    gone = {request.label for request in state.requests.values() if state.is_applied(request.id)}
-    return [request for request in state.proposals if request.label in gone]
-
-
-def _to_revoke(run: Run) -> list[str]:
-    """A withdrawn site keeps its key until it has its receipt, unless it was gone before."""
-    state, due = run.state, []
-    for client in (c for c in state.keys if state.standing(c) == "withdrawn"):
-        took_part = state.receipts[state.requests_of(client, ["client"])[0]].forget_set
-        if not state.undelivered(client) or not (took_part or client in run.link.connected()):
-            due.append(client)
-    return due
-
-
-def _tell(run: Run, request: Request, news: str) -> None:
-    run.report(Notice(text=f"Request {request.id} ({request.kind}) of {request.client} {news}"))

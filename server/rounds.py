@@ -22,6 +22,8 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
         announce_disk_cost(run, weights, len(rounds))
     run.report(Progress(task="Training", done=run.state.round, total=total))
     for server_round in rounds:
+        if not run.roster.active:
+            raise Failure("Every client has withdrawn or lost its key; there is nobody to train.")
         started = time.perf_counter()
         start, weights = weights, strategy.run_round(server_round, weights)
         results = strategy.attendance.updates
@@ -48,6 +50,4 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
         run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
         if inbox and inbox.attend(run, skipped=strategy.attendance.quiet):
             weights = run.current_weights()
-        if not run.state.active:
-            raise Failure("Every client has withdrawn, so there is nobody to train.")
     run.record_test_score()

@@ -31,7 +31,8 @@ class Roster:
     @property
     def active(self) -> list[str]:
         leaving = self.trial.client if self.trial and self.trial.kind == "client" else None
-        return [client for client in self.state.active if client != leaving]
+        state = self.state
+        return [c for c in state.active if c != leaving and (c in state.keys or not state.address)]
 
     @property
     def retired(self) -> list[int]:
@@ -64,6 +65,8 @@ class Roster:
         }
 
     def classes_of(self, clients: Iterable[str]) -> set[int]:
-        """Return what these clients train on. One that has not trained yet may hold any class."""
-        every = range(len(self.state.classes))
-        return {label for c in clients for label in self.state.trained_classes.get(c, every)}
+        """Return what these clients train on. One that no round has drawn may hold any class."""
+        state = self.state
+        known = {c: list[int]() for trained in state.rounds for c in trained.dropped}
+        known |= state.trained_classes
+        return {label for c in clients for label in known.get(c, range(len(state.classes)))}

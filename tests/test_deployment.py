@@ -17,6 +17,7 @@ from fedunlearn.settings import Forgetting, Runtime
 from fedunlearn.store.federation import Federation
 from server import service
 from server.service import Service
+from strategies.roster import Roster
 from tests.conftest import Cli, id_file, model_of, snapshot
 from tests.hospitals import RECORDS, SITES, lay_out
 from tests.test_requests import Killed, kill_at
@@ -328,7 +329,7 @@ def test_keys_are_private(_deployed):
         ("deploy enrol server/f North spare/key.pub", "is taken"),
         ("deploy enrol server/f east north/scans.csv", "no ECDSA public key"),
         ("client join new north/scans.csv --dataset digits", "no invitation"),
-        ("client join new server/f/invitation.json --dataset digits", 'Unknown class "5"'),
+        ("client join new server/f/invitation.json --dataset digits", 'Unknown class "0"'),
         ("client join north/site server/f/invitation.json --dataset digits", "joined already"),
         ("client join north server/f/invitation.json --dataset digits", "is no site"),
         ("client request north/site --patient secret-south-p1", "has no patient"),
@@ -351,3 +352,27 @@ def test_without_a_server_a_command_says_how_to_start_one(_deployed, cli, tmp_pa
     directory = shutil.copytree(_deployed / "server/f", tmp_path / "f")
     assert "deploy start" in cli("train", directory, "--rounds", 4, code=1).err
     assert "not running" in cli("deploy", "health", directory, code=1).err
+
+
+def test_an_operators_own_npz_gives_the_sites_no_images(cli, tiny_file, tmp_path):
+    done = cli("deploy", "create", tmp_path / "f", "--address=h:1", "--dataset", tiny_file)
+    assert "no reference set" in done.err
+    assert not len(Federation(tmp_path / "f").split("reference"))
+
+
+def test_a_revoked_site_breaks_no_quorum_and_returns_with_a_new_key(deployed):
+    for name in ("south", "west"):
+        deployed.cli("deploy", "revoke", deployed.directory, name)
+    deployed.train(4)
+    deployed.cli("client", "key", deployed.site("west"), "--new")
+    deployed.cli("deploy", "enrol", deployed.directory, "west", deployed.site("west") / "key.pub")
+    deployed.grid.add_site(deployed.site("west"))
+    deployed.train(5)
+    assert [list(r.classes) for r in deployed.state.rounds[3:]] == [["north"], ["north", "west"]]
+
+
+def test_a_site_that_has_never_answered_keeps_no_class_in_the_model(deployed, tmp_path):
+    deployed.cli("client", "key", tmp_path / "typo")
+    deployed.cli("deploy", "enrol", deployed.directory, "typo", tmp_path / "typo/key.pub")
+    deployed.train(4)
+    assert Roster(None, deployed.state, Runtime()).classes_of(["typo"]) == set()

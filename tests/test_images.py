@@ -12,7 +12,7 @@ RAMP = np.tile(np.arange(16, dtype=np.uint8) * 17, (16, 1))
 
 
 def decoded(*paths, **settings):
-    return decode_all(paths, Source(image_size=16, **settings), near=paths[0].parent)
+    return decode_all(paths, Source(image_size=16, **settings), near=paths[0].parent)[:2]
 
 
 def dicom(path, pixels, photometric="MONOCHROME2", bits=12, **tags):
@@ -78,3 +78,10 @@ def test_each_image_that_cannot_be_used_is_named(tmp_path):
     for row, (name, cause) in enumerate(causes.items()):
         assert name in failures[row]
         assert cause in failures[row]
+
+
+def test_a_given_scale_holds_and_a_brighter_image_is_not_clipped(tmp_path):
+    for bits in (10, 14):
+        Image.fromarray(wide(bits)).save(tmp_path / f"{bits}.png")
+    images, failures = decoded(tmp_path / "10.png", tmp_path / "14.png", images={"bits": 12})
+    assert (images[0].max(), "images.bits is 12" in failures[1]) == (64, True)

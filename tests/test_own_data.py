@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision import models
 
+from fedunlearn.data.holdout import with_reference
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.settings import Settings
 from fedunlearn.store.federation import Federation
@@ -94,6 +95,16 @@ def test_class_folders_are_read_with_or_without_splits_and_past_litter(splits, t
     classes, _, ids, _, found = summary(root)
     assert (classes, len(ids)) == (["a", "b"], COUNT)
     assert found.count("train") == (20 if splits[0] else 48)
+
+
+def test_a_reference_set_from_class_folders_is_not_sorted_by_class(tmp_path):
+    for row in range(COUNT):
+        save(tmp_path / "ab"[row % 2] / f"{row}.png", row)
+    dataset = load_dataset(
+        Settings(dataset=str(tmp_path), holdout={"reference": 0.4}), near=tmp_path
+    )
+    reference = with_reference(dataset, seed=0).part("reference").records
+    assert (len(reference), reference[:12].classes, reference[12:].classes) == (24, [0, 1], [0, 1])
 
 
 def test_every_problem_is_listed_with_its_row_before_training(cli, folder):

@@ -39,6 +39,10 @@ class Bench:
             image_size=splits.forget.image_shape[0],
             seed=settings.seed,
         )
+        # A method may fit itself to its reference records, so they cannot also score it.
+        held = splits.validation.sample(len(splits.validation), stream(settings.seed, "reference"))
+        cut = min(MOST_REFERENCE, len(held) // 2)
+        self._reference, self._validation = held[:cut], held[cut:]
         Classifier.build(self.blueprint, Hardware())
         for given in filter(None, dict(settings.weights).values()):
             read_weights(Path(given), self.blueprint)
@@ -68,7 +72,7 @@ class Bench:
             original,
             forget=splits.forget,
             retain=splits.retain,
-            reference=splits.validation.sample(MOST_REFERENCE, stream(seed, "reference")),
+            reference=self._reference,
             gone=splits.gone,
             seed=seed,
             augment=self.settings.augment,
@@ -84,7 +88,7 @@ class Bench:
         """
         splits = self.splits
         forget, validation, test = seen = [
-            observe(model, records) for records in (splits.forget, splits.validation, splits.test)
+            observe(model, records) for records in (splits.forget, self._validation, splits.test)
         ]
         if not all(np.isfinite(part.logits).all() for part in seen):
             return {"forgetting_score": None, "f1": None, "seconds": seconds, "diverged": True}

@@ -50,6 +50,9 @@ class Splits:
                 f"{file} was drawn for other data, or another seed or forget set; "
                 "delete it, or use a new directory."
             )
+        named = settings.forget.records
+        if named and set(read_ids(Path(named))) != set(saved.forget):
+            raise BadInput(f"{file} has another forget set than {named}; give only one of them.")
         parts = _checked(saved, dataset, str(file if file and file.exists() else settings.dataset))
         return cls(dataset.classes, *parts, saved)
 
@@ -122,9 +125,9 @@ def _checked(
             raise BadInput(f'The splits of {origin} overlap: record "{name}" is in {where}.')
     parts = {part: dataset[np.array([row_of[name] for name in ids[part]], int)] for part in PARTS}
     for name, part in parts.items():
-        if len(part) < 2:
-            size = "has one record" if len(part) else "is empty"
-            raise BadInput(f"The {name} set of {origin} {size}; a score needs at least two.")
+        if len(part) < (least := 4 if name == "validation" else 2):
+            size = "is too small" if len(part) else "is empty"
+            raise BadInput(f"The {name} set of {origin} {size}; it needs {least} records.")
     trained = np.r_[parts["forget"].patients, parts["retain"].patients]
     for name in ("validation", "test"):
         if both := sorted(set(parts[name].patients) & set(trained) - {""}):

@@ -28,11 +28,14 @@ STAGES = {
 
 
 @app.command()
-def key(directory: Directory) -> None:
+def key(
+    directory: Directory,
+    new: Annotated[bool, Option("--new", help="Replace a key that was revoked.")] = False,
+) -> None:
     """Make the site's key. Only its public half goes to the operator."""
     from fedunlearn.deployment.joining import make_key
 
-    out.print(f"Send {make_key(directory)} to the operator.")
+    out.print(f"Send {make_key(directory, new=new)} to the operator.")
 
 
 @app.command()

@@ -29,6 +29,8 @@ class Dataset:
     public: bool = False
     """Anyone may see its images, so a reference set can be split off its validation data."""
     notes: list[str] = field(default_factory=list)
+    bits: int | None = None
+    """The scale of its 16-bit files, if it has any."""
 
     def __len__(self) -> int:
         return len(self.records)

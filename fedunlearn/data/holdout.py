@@ -1,4 +1,4 @@
-"""Draws the splits that a data set lacks from its training records, patient by patient."""
+"""Draws the splits that a data set lacks."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +9,13 @@ from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.records import Integers, Records
 from fedunlearn.randomness import stream
 
+REFERENCE_SIZE = 512
+NO_REFERENCE = (
+    "There is no reference set, so a request cannot be compared with unseen images, and most "
+    "verdicts will be inconclusive. Images that every client may see can be marked with the split "
+    '"reference", or drawn with --set holdout.reference=0.04.'
+)
+
 
 def hold_out(dataset: Dataset, shares: Mapping[str, float], *, of: str = "train") -> Dataset:
     """Move these shares of one split to others. They belong to the data: no seed moves them."""
@@ -17,6 +24,19 @@ def hold_out(dataset: Dataset, shares: Mapping[str, float], *, of: str = "train"
     splits = dataset.splits.astype("U10")
     splits[rows] = names[_deal(dataset.records[rows], [1 - sum(wanted.values()), *wanted.values()])]
     return replace(dataset, splits=splits)
+
+
+def with_reference(dataset: Dataset, seed: int) -> Dataset:
+    """Split a public set's reference off its validation data. A user's own is never taken."""
+    is_given = "reference" in dataset.splits
+    if not (is_given or dataset.public):
+        return replace(dataset, notes=[*dataset.notes, NO_REFERENCE])
+    source = dataset.splits == ("reference" if is_given else "validation")
+    # Parts of the reference set are taken from its front, so its order must be random.
+    rows = np.flatnonzero(source)[stream(seed, "reference").permutation(source.sum())]
+    splits = dataset.splits.astype("U10")
+    splits[rows[: min(REFERENCE_SIZE, len(rows) // 2)]] = "reference"
+    return replace(dataset, splits=splits)[np.r_[np.flatnonzero(~source), rows]]
 
 
 def _deal(records: Records, shares: list[float]) -> Integers:

@@ -29,8 +29,8 @@ class Refused(Exception):
 
 def decode_all(
     paths: Sequence[Path | None], source: Source, *, near: Path
-) -> tuple[Images, dict[int, str]]:
-    """Return the images, and why some rows have none."""
+) -> tuple[Images, dict[int, str], int | None]:
+    """Return the images, why some rows have none, and the bits in use if any had more than 8."""
     limit = source.images.most_pixels
     failures: dict[int, str] = {}
     peaks: dict[int, int] = {}
@@ -54,13 +54,14 @@ def decode_all(
     with warnings.catch_warnings(action="ignore"):
         size = source.image_size or _usual_size(paths, limit)
         images = scratch((len(paths), size, size, 3), near)
-        in_parallel(range(len(paths)), WHITES[-1])
+        given = 2**source.images.bits - 1 if source.images.bits else None
+        in_parallel(range(len(paths)), given or WHITES[-1])
         # Scanners put 10 to 14 bits into 16-bit files. The whole set shares one scale, so that a
         # dark image stays dark.
-        white = next(white for white in WHITES if white >= max(peaks.values(), default=0))
-        if white < WHITES[-1]:
+        white = given or next(white for white in WHITES if white >= max(peaks.values(), default=0))
+        if white != (given or WHITES[-1]):
             in_parallel(list(peaks), white)
-    return images, dict(sorted(failures.items()))
+    return images, dict(sorted(failures.items())), white.bit_length() if peaks else None
 
 
 def _cores() -> int:
@@ -106,6 +107,8 @@ def _from_numbers(values: NDArray[Any], white: int) -> tuple[Image.Image, int]:
     elif values.dtype.kind == "f" and low >= 0 and high <= 1:
         low, high = 0, 1
     elif values.dtype.kind != "f" and low >= 0 and high <= WHITES[-1]:
+        if high > white:
+            raise Refused(f"has values up to {high:.0f}, but images.bits is {white.bit_length()}")
         low, high, peak = 0, white, int(high)
     pixels = (values.astype(np.float32) - low) * (255 / max(high - low, 1e-12))
     return Image.fromarray(pixels.round().astype(np.uint8)).convert("RGB"), peak

@@ -51,7 +51,7 @@ def dataset_from(listing: Listing, source: Source, *, near: Path) -> Dataset:
     entries = listing.entries
     if not entries:
         raise BadInput(f"{listing.origin} has no images.", listing.problems)
-    images, failures = decode_all([entry.path for entry in entries], source, near=near)
+    images, failures, bits = decode_all([entry.path for entry in entries], source, near=near)
     problems = [
         *listing.problems,
         *_problems_of_names(entries),
@@ -73,6 +73,7 @@ def dataset_from(listing: Listing, source: Source, *, near: Path) -> Dataset:
         patients=patients,
         clients=np.array([entry.client or "" for entry in entries]),
         notes=listing.notes,
+        bits=bits,
     )
 
 

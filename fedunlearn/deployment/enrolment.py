@@ -19,7 +19,7 @@ def enrol(federation: Federation, name: str, file: Path) -> str:
     if state.keys.get(name) == key:
         return name
     if key in state.revoked_keys:
-        raise BadInput(f"{file} was revoked; the site must make a new key.")
+        raise BadInput(f"{file} was revoked; `fedunlearn client key DIR --new` makes another.")
     if owners := [client for client, own in state.keys.items() if own == key]:
         raise BadInput(f"{file} is enrolled already, as {owners[0]}.")
     for other in (client for client in state.clients if client.casefold() == name.casefold()):

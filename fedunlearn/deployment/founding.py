@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedunlearn.data.dataset import Dataset
-from fedunlearn.data.holdout import hold_out
+from fedunlearn.data.holdout import hold_out, with_reference
 from fedunlearn.data.sources import check_usable, read_dataset
 from fedunlearn.deployment import invitation
 from fedunlearn.deployment.address import Address
@@ -16,7 +16,7 @@ from fedunlearn.errors import BadInput
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Settings
 from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.creation import check_free, creating, with_reference
+from fedunlearn.store.creation import check_free, creating
 from fedunlearn.store.federation import exists
 
 
@@ -27,13 +27,15 @@ def found(directory: Path, address: Address, settings: Settings, report: Reporte
     check_free(directory)
     dataset = _for_the_server(read_dataset(settings, near=directory), settings)
     check_usable(dataset, settings, needs_train=False)
-    dataset = with_reference(dataset, settings.seed)
+    # Here the reference set really leaves the machine, so only a published set gives one unasked.
+    dataset = with_reference(replace(dataset, public=settings.is_published), settings.seed)
     with creating(directory, settings, dataset, [], str(address)):
         (folder := Post(directory).folder).mkdir(mode=0o700)
         document = invitation.Invitation(
             address=str(address),
             classes=dataset.classes,
             image_size=dataset.image_size,
+            bits=dataset.bits or settings.images.bits,
             certificate=create_authority(folder),
         )
         write_atomically(directory / invitation.FILE, document.to_bytes())

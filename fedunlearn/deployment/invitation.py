@@ -18,6 +18,8 @@ class Invitation(Document):
     address: str
     classes: list[str]
     image_size: int
+    bits: int | None = None
+    """The scale of 16-bit files, so that equal values are equally bright at every site."""
     certificate: str
     """The federation's CA. The site trusts, and runs the code of, any server that it has signed."""
 

@@ -11,7 +11,7 @@ from fedunlearn.data.dataset import Dataset, Names, class_index, client_name
 from fedunlearn.data.sources import load_dataset, read_dataset
 from fedunlearn.deployment import invitation, keys
 from fedunlearn.deployment.invitation import Invitation
-from fedunlearn.errors import BadInput
+from fedunlearn.errors import BadInput, unknown
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Settings, Source
 from fedunlearn.simulation.founding import deal, note_marked
@@ -28,8 +28,10 @@ def open_site(directory: Path) -> tuple[Site, Invitation]:
     return Site(NAME, directory), invitation.read_invitation(directory / invitation.FILE)
 
 
-def make_key(directory: Path) -> Path:
+def make_key(directory: Path, *, new: bool) -> Path:
     _check_own(directory)
+    if new:
+        (directory / keys.PRIVATE).unlink(missing_ok=True)
     return keys.ensure_key(directory)
 
 
@@ -41,9 +43,10 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
         raise BadInput(f"{directory} has joined already; its requests belong to the data it has.")
     if "dataset" not in given:
         raise BadInput("Name the site's images with --dataset.")
-    given = given | {"image-size": invited.image_size}
+    given = {"images.bits": invited.bits} | given | {"image-size": invited.image_size}
     dataset, marked = _share(given, share, directory) if share else _all(given, directory)
-    dataset, trained = _in_classes(dataset, invited.classes), dataset.splits == "train"
+    by_number = str(given["dataset"]).lower().endswith(".npz")
+    dataset, trained = _in_classes(dataset, invited.classes, by_number), dataset.splits == "train"
     if not trained.any():
         raise BadInput(f"{given['dataset']} has no training images.")
     keys.ensure_key(directory)
@@ -61,7 +64,9 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
 
 def _check_own(directory: Path) -> None:
     names = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
-    if directory.is_file() or not (names <= {LOCK, invitation.FILE} or keys.PUBLIC in names):
+    if directory.is_file() or not (
+        names <= {LOCK, invitation.FILE} or keys.PUBLIC in names or Site(NAME, directory).exists()
+    ):
         raise BadInput(f"{directory} exists and is no site; name a new or empty directory.")
 
 
@@ -81,10 +86,12 @@ def _share(given: Given, share: str, near: Path) -> tuple[Dataset, Names | None]
     return shares[client], marked.get(client)
 
 
-def _in_classes(dataset: Dataset, classes: list[str]) -> Dataset:
+def _in_classes(dataset: Dataset, classes: list[str], by_number: bool) -> Dataset:
     """Number the labels as the federation does. A site may lack some of its classes."""
     numbers = np.zeros(len(dataset.classes), np.int64)
     for label in dataset.records.classes:
-        numbers[label] = class_index(dataset.classes[label], classes)
+        if (name := dataset.classes[label]) not in classes and not by_number:
+            raise unknown("class", name, classes)
+        numbers[label] = class_index(name, classes)
     records = replace(dataset.records, labels=numbers[dataset.records.labels])
     return replace(dataset, classes=classes, records=records)

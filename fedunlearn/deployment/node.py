@@ -47,10 +47,13 @@ def run_node(directory: Path, runtime: Runtime, report: Reporter) -> None:
 
     with locked(directory):
         report(Notice(text=f"Connecting to {invitation.address}. Ctrl-C stops the node."))
-        while not mailbox.has_withdrawn:
-            if trouble := _unreachable(invitation) or _connect(config, invitation, mailbox, say):
-                say(trouble)
-                time.sleep(RETRY_SECONDS)
+        # Even a withdrawn site tries once: the server may not have heard that it has its receipt.
+        while True:
+            trouble = _unreachable(invitation) or _connect(config, invitation, mailbox, say)
+            if mailbox.has_withdrawn:
+                return
+            say(trouble)
+            time.sleep(RETRY_SECONDS)
 
 
 def _unreachable(invitation: Invitation) -> str | None:
@@ -72,7 +75,7 @@ def _unreachable(invitation: Invitation) -> str | None:
 
 def _connect(
     config: NodeConfig, invitation: Invitation, mailbox: Mailbox, say: Callable[[str], None]
-) -> str | None:
+) -> str:
     """Run a SuperNode to its end, and say what ended it."""
     log = config.directory / LOG
     if log.exists():
@@ -86,8 +89,6 @@ def _connect(
         variables = {"OMP_WAIT_POLICY": "PASSIVE"}
         with isolated(command, folder, output, grace=STOP_SECONDS, variables=variables) as node:
             _watch(node, mailbox, say)
-    if mailbox.has_withdrawn:
-        return None
     if REFUSED in log.read_text(errors="replace"):
         return REFUSAL
     return f"The connection has ended; trying again. See {log.with_suffix('.old.log')}."

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedunlearn.data.dataset import Dataset, Names, client_name
+from fedunlearn.data.holdout import with_reference
 from fedunlearn.data.partition import assign_clients
 from fedunlearn.data.scenario import give_class, plant
 from fedunlearn.data.sources import load_dataset
@@ -16,7 +17,7 @@ from fedunlearn.randomness import stream
 from fedunlearn.settings import Settings
 from fedunlearn.simulation.held_out import INDEX
 from fedunlearn.simulation.sites import tidy_sites
-from fedunlearn.store.creation import check_free, creating, with_reference
+from fedunlearn.store.creation import check_free, creating
 from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.index import Index
 from fedunlearn.store.site import Site

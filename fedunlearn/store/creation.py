@@ -4,16 +4,12 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from fedunlearn.configuration import Given, dotted, parse
 from fedunlearn.data.cache import save_records
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.errors import BadInput
-from fedunlearn.randomness import stream
 from fedunlearn.settings import Architecture, Blueprint, Runtime, Settings
 from fedunlearn.store.checkpoints import Checkpoints
 from fedunlearn.store.events import Created
@@ -21,14 +17,8 @@ from fedunlearn.store.federation import LEDGER, LOCK, SPLITS, START, Federation,
 from fedunlearn.store.ledger import Ledger
 from fedunlearn.weights import Weights
 
-REFERENCE_SIZE = 512
 FOUNDING = ".founding"
 FOLDERS = ("clients", "data", "deploy", "models", "receipts", START)
-NO_REFERENCE = (
-    "There is no reference set, so a request cannot be compared with unseen images, and most "
-    "verdicts will be inconclusive. Images that every client may see can be marked with the split "
-    '"reference", or drawn with --set holdout.reference=0.04.'
-)
 
 
 def settings_for(directory: Path, given: Given) -> Settings:
@@ -53,21 +43,6 @@ def check_free(directory: Path) -> None:
     names = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
     if directory.is_file() or not (names <= {LOCK} or FOUNDING in names):
         raise BadInput(f"{directory} exists and is no federation; name a new or empty directory.")
-
-
-def with_reference(dataset: Dataset, seed: int) -> Dataset:
-    """Split a public set's reference off its validation data. A user's own is never taken."""
-    if "reference" in dataset.splits:
-        return dataset
-    if not dataset.public:
-        return replace(dataset, notes=[*dataset.notes, NO_REFERENCE])
-    rows = np.flatnonzero(dataset.splits == "validation")
-    rows = rows[stream(seed, "reference").permutation(len(rows))]
-    splits = dataset.splits.astype("U10")
-    splits[rows[: min(REFERENCE_SIZE, len(rows) // 2)]] = "reference"
-    # Parts of the reference set are taken from its front, so its order must be random too.
-    order = np.r_[np.flatnonzero(dataset.splits != "validation"), rows]
-    return replace(dataset, splits=splits)[order]
 
 
 @contextmanager
