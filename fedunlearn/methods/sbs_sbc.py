@@ -3,8 +3,8 @@
 `recipe=thesis` is the method as published. The default departs from it in these ways:
 
 - The incompetent teacher is the original model, made only as unsure of each label as it is on
-  unseen records (see `matching`). An untrained teacher flattens every output alike, which costs
-  accuracy and leaves the records recognisable by their flatness.
+  unseen records (see `matching`). An untrained teacher takes every label away, whatever a
+  retrained model would say, and that costs accuracy.
 - Teaching stops once the student has come down to that teacher.
 - BatchNorm is frozen, and the steps are the `Editor`'s. Adam's cost a federated model up to 14
   points of accuracy, and an erased label came back after a BatchNorm refresh.
@@ -35,7 +35,7 @@ REST = 0.04
 """The share of its way down to the teacher that the student may leave undone."""
 SLACK = 0.002
 THESIS = {"teacher": "untrained", "optimizer": "adam", "batch-norm": "train"}
-THESIS_STEPS = {"tf": 0.2, "epochs": 1}
+THESIS_STEPS = {"tf": 0.2, "epochs": 1, "batch-size": 256}
 
 
 class Settings(Teaching):
@@ -50,7 +50,9 @@ class Settings(Teaching):
     beta: Beta = Beta()
     teacher: Literal["matched", "untrained"] = "matched"
     optimizer: Literal["editor", "adam"] = "editor"
-    step: float = Field(1.0, ge=0, le=2)
+    step: float = Field(1.5, ge=0, le=2)
+    lr: float = Field(1e-3, ge=0)
+    batch_size: int = Field(128, ge=2)
     batch_norm: Literal["train", "frozen"] = "frozen"
     epochs: int = Field(20, ge=1)
 
