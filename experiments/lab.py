@@ -22,7 +22,7 @@ from safetensors import safe_open
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.export import export_model
-from fedunlearn.provenance import processor
+from fedunlearn.provenance import commit, processor
 from fedunlearn.store.federation import Federation
 
 RESULTS = Path(__file__).parent / "results"
@@ -123,7 +123,10 @@ class Lab:
             for finished in as_completed(running):
                 if finished.exception():
                     pool.shutdown(cancel_futures=True)
-                rows[running[finished]] = finished.result() | {"hardware": processor()}
+                rows[running[finished]] = finished.result() | {
+                    "hardware": processor(),
+                    "commit": commit(),
+                }
                 RESULTS.mkdir(exist_ok=True)
                 file.write_text(
                     json.dumps({n: rows[n] for n in cases if n in rows}, indent=1) + "\n"

@@ -145,6 +145,7 @@ def flwr_run(run_config, *, code):
     return run("isolate", "flwr", "run", ".", *flags, code=code)[0]
 
 
+@pytest.mark.slow
 def test_flwr_run_trains_and_then_serves_a_request(tiny_file, tmp_path):
     ids = id_file(tmp_path, ["scan-6", "scan-7"])
     where = f"directory='{tmp_path / 'f'}' dataset='{tiny_file}' rounds=2 set='guard.budget=100'"

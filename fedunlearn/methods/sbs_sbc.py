@@ -73,7 +73,9 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
         incompetent = _matched_teacher(task, goal)
 
     erases = goal is not None and task.survey.erase.any() and settings.batch_norm == "frozen"
-    with _steps(model, retain, settings, rng) as step:
+    # Beyond 1, a step suits a loss near its least. An erasure's starts far from that.
+    share = min(1.0, settings.step) if erases else settings.step
+    with _steps(model, retain, settings, share, rng) as step:
         twin = always_refreshed(model, retain, rng) if erases else None
         lesson = Lesson(model, task, retain, competent, incompetent, settings, step, twin)
         for _ in range(settings.epochs):
@@ -90,13 +92,13 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
 
 @contextmanager
 def _steps(
-    model: Classifier, retain: Records, settings: Settings, rng: np.random.Generator
+    model: Classifier, retain: Records, settings: Settings, share: float, rng: np.random.Generator
 ) -> Iterator[Step]:
     if settings.optimizer == "adam":
         yield adam_steps(model, settings.lr)
         return
     with editing(model, retain.sample(MOST_PROTECTED, rng)) as editor:
-        yield lambda loss: editor.lower(loss, settings.step)
+        yield lambda loss: editor.lower(loss, share)
 
 
 def _retained_count(task: Task, tf: float | None) -> int:

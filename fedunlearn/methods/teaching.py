@@ -20,7 +20,7 @@ from fedunlearn.training import descend, divergence, use_batch_statistics
 Teacher = Callable[[Integers, Tensor], Tensor]
 """Gives logits for some rows of its records, whose inputs come with them."""
 Step = Callable[[Tensor], None]
-LEAST_FOR_STATISTICS = 16
+FOR_STATISTICS = 48
 
 
 class Teaching(Section):
@@ -73,7 +73,9 @@ class Lesson:
             )
             use_batch_statistics(self.student, self.settings.batch_norm == "train", len(inputs))
             loss = teaching_loss(self.student(inputs), teachers, temperature)
-            if self.refreshed and len(x) and len(others) >= LEAST_FOR_STATISTICS:
+            if self.refreshed and len(x):
+                # An early batch has too few retained records to estimate statistics from.
+                others = self.task.inputs(self.retain.sample(FOR_STATISTICS, rng), rng)
                 again = teaching_loss(self.refreshed(x, others), teachers[: len(x)], temperature)
                 loss = loss + again * len(x) / len(inputs)
             self.step(loss)
