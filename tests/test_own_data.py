@@ -58,6 +58,7 @@ def summary(path, **settings):
         {"start": "\ufeff", "ending": "\r\n", "delimiter": ";"},
         {"delimiter": "\t", "ending": "\n\n"},
         {"header": [" Image", "LABEL ", "Id", " Patient "], "delimiter": ", "},
+        {"header": ["image", "label", "id", "Patient_ID"]},
         {"start": "Scans of March,,,\n,,,\n"},
         {"rows": [[c.replace("é", "e\u0301").replace("/", "\\") for c in row] for row in ROWS]},
     ],
@@ -110,6 +111,7 @@ def test_a_reference_set_from_class_folders_is_not_sorted_by_class(tmp_path):
 def test_every_problem_is_listed_with_its_row_before_training(cli, folder):
     rows = [list(row) for row in ROWS]
     rows[0][0], rows[1][1], rows[3][2] = "scans/absent.png", "", "002"
+    rows[6][3], rows[9][3] = "NA", "p4"
     (folder / rows[4][0]).write_text("no image")
     err = cli("train", folder / "f", "--dataset", manifest(folder, rows), code=2).err
     for row, cause in {
@@ -117,6 +119,8 @@ def test_every_problem_is_listed_with_its_row_before_training(cli, folder):
         3: "label is empty",
         5: "duplicate",
         6: "is no PNG",
+        8: "empty cell",
+        11: "letter case",
     }.items():
         assert any(f"scans.csv, row {row}:" in line and cause in line for line in err.splitlines())
     assert not (folder / "f").exists()

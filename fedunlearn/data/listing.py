@@ -22,6 +22,7 @@ SPLITS = {
     "testing": "test",
     "reference": "reference",
 }
+BLANKS = {"na", "n/a", "#n/a", "nan", "null", "none", "-"}
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def _problems_of(entry: Entry, first: dict[tuple[str, object], Entry]) -> Iterat
     for part in ("id", "label", "patient", "split"):
         if getattr(entry, part) == "":
             yield f"the {part} is empty"
+    if (entry.patient or "").casefold() in BLANKS:
+        yield f'the patient "{entry.patient}" stands for an empty cell'
     if entry.client == "" and _split(entry) == "train":
         yield "the client is empty"
     if not _split(entry):
@@ -104,7 +107,7 @@ def _problems_of(entry: Entry, first: dict[tuple[str, object], Entry]) -> Iterat
     elif entry.path and same_file is not entry:
         # Forgetting either record would leave the image in training.
         yield f"{entry.path.name} is also the image of {same_file.where}"
-    for part in ("label", "client"):
+    for part in ("label", "client", "patient"):
         name = getattr(entry, part) or ""
         other = getattr(first.setdefault((part, name.casefold()), entry), part) or ""
         if name != other:

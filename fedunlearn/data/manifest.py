@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedunlearn.data.dataset import canonical
 from fedunlearn.data.listing import Entry, Listing
-from fedunlearn.data.tables import Table, read_table
+from fedunlearn.data.tables import Table, heading, read_table
 from fedunlearn.errors import BadInput
 from fedunlearn.settings import Columns, Source
 
@@ -14,10 +14,10 @@ from fedunlearn.settings import Columns, Source
 def list_manifest(path: Path, source: Source) -> Listing:
     """Without an id column, a record's id is its image cell."""
     table = _table(path, source.columns)
-    cells = {
-        part: table.column(name) if table.has(name) else None
-        for part, name in dict(source.columns).items()
-    }
+    names = {part: _name_in(table, part, name) for part, name in dict(source.columns).items()}
+    cells = {part: table.column(name) if table.has(name) else None for part, name in names.items()}
+    unused = [name for name in table.header if name and name not in map(heading, names.values())]
+    notes = [f"Columns not used: {', '.join(unused)}. The settings columns.* can name them."]
     folder, find = Path(source.images.folder or path.parent), file_finder()
     entries = []
     problems = [f"{path}, row {n}: it has more cells than columns." for n in table.overfull_rows()]
@@ -36,7 +36,7 @@ def list_manifest(path: Path, source: Source) -> Listing:
             f"None of the images of {path} exists; row {next(iter(table.rows))} would be "
             f"{entries[0].path}. Set images.folder and images.suffix."
         )
-    return Listing(path, entries, problems)
+    return Listing(path, entries, problems, notes if unused else [])
 
 
 def file_finder() -> Callable[[Path, str], Path]:
@@ -59,6 +59,12 @@ def file_finder() -> Callable[[Path, str], Path]:
         return folder
 
     return find
+
+
+def _name_in(table: Table, part: str, name: str) -> str:
+    """Overlooking a `patient_id` column would split patients without a word."""
+    spellings = [name, f"{name} id", f"{name}id"] if part in ("patient", "client") else [name]
+    return next(filter(table.has, spellings), name)
 
 
 def _table(path: Path, columns: Columns) -> Table:

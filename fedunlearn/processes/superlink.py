@@ -18,6 +18,8 @@ from fedunlearn.processes.isolation import environment, free_port, isolated
 APP_PACKAGES = ("clients", "server", "strategies")
 SIMULATION = ("--insecure", "--simulation")
 START_SECONDS = 120
+WRAPPER = "An error was encountered"
+"""Flower's last word on a failed simulation. The cause comes before it."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ def _is_listening(port: int) -> bool:
 def last_error(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()[-200:]
     errors = [line for line in lines if any(w in line for w in ("Error", "[emerg]", "Cannot run"))]
-    return errors[-1].strip() if errors else "it was killed, perhaps for lack of memory."
+    causes = [line for line in errors if WRAPPER not in line] or errors
+    return causes[-1].strip() if causes else "it was killed, perhaps for lack of memory."
 
 
 def _assemble_app(target: Path) -> Path:
