@@ -33,15 +33,14 @@ def case(lab: Lab, copies: int) -> Row:
             ids = federation.site("client-0").index.columns["ids"][:20]
         fedunlearn("train", directory, "--rounds", 1)
         (trained,) = json.loads(fedunlearn("status", directory, "--json"))["rounds"]
+        figures = {"loading": loading, "first_round": trained["seconds"]}
+        if copies == 1:
+            return figures
         for other in range(1, 10):  # the request must do without them
             (directory / f"clients/client-{other}/records/images.npy").unlink()
         (file := Path(name, "ids.txt")).write_text("\n".join(ids))
         receipt = forget(directory, "--client=client-0", "--records", file)
-    return {
-        "loading": loading,
-        "first_round": trained["seconds"],
-        "unlearning": receipt["seconds"]["unlearning"],
-    }
+    return figures | {"unlearning": receipt["seconds"]["unlearning"]}
 
 
 def main() -> None:

@@ -37,8 +37,8 @@ MOST_PROTECTED = 512
 MOST_POOLED = 2048
 MOST_CHECKED = 256
 MOST_ERASED = 1024
-AIM = -4.0
-"""The label's log-odds that a step aims for."""
+CLASS_AIM, TRAIT_AIM = -4.0, -8.0
+"""The label's log-odds that a step aims for. Later rounds undo part of a trait's fall."""
 
 
 class Settings(Section):
@@ -90,7 +90,7 @@ def _erase(
     sigma = _calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
     scale = max(float(anchors.features.var(axis=0).sum()), 1e-12)
     # A trait needs a margin against later rounds. A class has one: its output is closed.
-    enough = -1.0 if survey.of_trait.any() else 0.0
+    enough, aim = (-1.0, TRAIT_AIM) if survey.of_trait.any() else (0.0, CLASS_AIM)
     calm = 0
     for step in range(settings.most_steps):
         rows = rng.permutation(len(worked))[: settings.batch_size]
@@ -113,7 +113,7 @@ def _erase(
         gaps = (features - torch.cat([wanted, model.tensor(kept.features)])).square().sum(dim=1)
         apart = gaps[: len(x)].mean() + gaps[len(x) :].mean()
         loss = (
-            functional.softplus(odds - AIM).mean()
+            functional.softplus(odds - aim).mean()
             + settings.target_weight * divergence(logits[: len(x)], target)
             + settings.feature_weight * apart / scale
             + settings.anchor_weight * divergence(logits[len(x) :], before.softmax(dim=1))
