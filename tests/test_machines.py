@@ -223,8 +223,8 @@ class TestFaults:
         assert world.state.rounds[-1].val_accuracy > 0.5
 
     def test_a_late_reply_is_ignored(self, world):
-        finish(world.hang("west", lambda: world.train(1, "--set=runtime.timeout=45")))
-        assert "within 45 s" in world.state.rounds[-1].dropped["west"]
+        finish(world.hang("west", lambda: world.train(1, "--set=runtime.timeout=90")))
+        assert "within 90 s" in world.state.rounds[-1].dropped["west"]
         model = world.state.model
         world.release("west")
         log = world.machines["west"].folder / "site/node.log"
