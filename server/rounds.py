@@ -48,6 +48,7 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
             run.report(Notice(text=note))
         detail = f"validation accuracy {percent(accuracy)}"
         run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
-        if inbox and inbox.attend(run, skipped=strategy.attendance.quiet):
+        if inbox:
+            inbox.attend(run, skipped=strategy.attendance.quiet)
             weights = run.current_weights()
     run.record_test_score()
