@@ -6,8 +6,8 @@
   unseen records (see `matching`). An untrained teacher takes every label away, whatever a
   retrained model would say, and that costs accuracy.
 - Teaching stops once the student has come down to that teacher.
-- BatchNorm is frozen, and the steps are the `Editor`'s. Adam's cost a federated model up to 14
-  points of accuracy, and an erased label came back after a BatchNorm refresh.
+- BatchNorm is frozen, and the steps are the `Editor`'s. Adam's cost a federated model some
+  of its accuracy, and an erased label came back after a BatchNorm refresh.
 """
 
 from collections.abc import Iterator
@@ -34,8 +34,14 @@ MOST_PROTECTED = 1024
 REST = 0.04
 """The share of its way down to the teacher that the student may leave undone."""
 SLACK = 0.002
-THESIS = {"teacher": "untrained", "optimizer": "adam", "batch-norm": "train"}
-THESIS_STEPS = {"tf": 0.2, "epochs": 1, "batch-size": 256}
+THESIS = {
+    "teacher": "untrained",
+    "optimizer": "adam",
+    "batch-norm": "train",
+    "tf": 0.2,
+    "epochs": 1,
+    "batch-size": 256,
+}
 
 
 class Settings(Teaching):
@@ -60,7 +66,7 @@ class Settings(Teaching):
     @classmethod
     def _with_the_recipes_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = {key.replace("_", "-"): value for key, value in given.items()}
-        return THESIS | THESIS_STEPS | given if given.get("recipe") == "thesis" else given
+        return THESIS | given if given.get("recipe") == "thesis" else given
 
 
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
