@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -12,7 +13,7 @@ from torchvision.models import resnet18
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.small_maps import fold_small_maps, unfolded_weights
-from fedunlearn.settings import Runtime
+from fedunlearn.settings import Architecture, Blueprint, Runtime
 from fedunlearn.simulation.resources import Machine, federation_config
 from fedunlearn.store.federation import Federation
 from fedunlearn.training import batches
@@ -20,21 +21,43 @@ from fedunlearn.weights import WeightedMean, flatten, unflatten
 from tests.conftest import sets
 
 
-@pytest.mark.parametrize("size", [16, 28, 32, 64])
-def test_dropping_dead_taps_changes_no_output_or_gradient(size):
+@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("size", [16, 28, 32, 44, 64])
+def test_folding_small_maps_changes_no_output_or_gradient(size, winograd):
     torch.manual_seed(0)
     plain, folded = resnet18(num_classes=4).eval(), resnet18(num_classes=4)
     folded.load_state_dict(plain.state_dict())
-    fold_small_maps(folded, size)
+    fold_small_maps(folded, size, winograd=winograd)
     x = torch.randn(3, 3, size, size)
     torch.testing.assert_close(folded(x), plain(x), atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(n(x).sum(), n.conv1.weight)[0] for n in (folded, plain)]
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    assert torch.dist(*gradients) < 0.01 * gradients[1].norm()  # rounding may flip a ReLU
 
     plain.load_state_dict(unfolded_weights(folded))
     torch.testing.assert_close(folded(x), plain(x), atol=1e-4, rtol=1e-4)
     if size == 28:
         assert sum(p.numel() for p in folded.parameters()) < 4.3e6
+
+
+@given(st.integers(1, 8), st.sampled_from([1, 3]), st.integers(1, 2))
+def test_winograds_method_is_a_convolution_and_so_are_its_gradients(side, kernel, stride):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 32, 1), torch.nn.Conv2d(32, 5, kernel, stride, kernel // 2, bias=False)
+    )
+    fold_small_maps(folded := copy.deepcopy(plain), side, winograd=True)
+    x = torch.randn(2, 3, side, side)
+    for network in (plain, folded):
+        network(x).square().mean().backward()
+        torch.optim.SGD(network.parameters(), lr=1).step()
+    torch.testing.assert_close(folded(x), plain(x), atol=1e-3, rtol=1e-3)
+
+
+def test_weights_mean_the_same_in_every_precision():
+    blueprint = Blueprint(architecture=Architecture(), classes=3, image_size=28, seed=0)
+    own, other = (Classifier.build(blueprint, Hardware("cpu", b)).weights() for b in (False, True))
+    assert own.keys() == other.keys()
+    assert all(np.array_equal(own[name], other[name]) for name in own)
 
 
 def test_an_export_predicts_in_plain_torchvision_as_the_federation_does(cli, marked, tmp_path):

@@ -1,4 +1,4 @@
-"""Convolutions over maps so small that they are better done as one matrix product.
+"""Convolutions over maps so small that they are better done as matrix products.
 
 At 28 px, ResNet18's last two stages see 2x2 and 1x1 maps. Most taps of the last stage only ever
 meet padding, so they are dropped: 4.2M of 11.2M parameters remain, and the outputs are the same.
@@ -6,13 +6,20 @@ meet padding, so they are dropped: 4.2M of 11.2M parameters remain, and the outp
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedunlearn.data.records import Mask
+from fedunlearn.models.winograd import Winograd
+
+LARGEST_SIDE = 8
+FEWEST_CHANNELS = 32
+
 
 class SmallMapConv(nn.Module):
-    """A square convolution in which every output sees the whole input.
+    """A square convolution: by Winograd's method, or else every output sees the whole input.
 
     The weight is held channels-last as a plain contiguous tensor, which the fused optimizer updates
     without copying. The state dict shows it in a convolution's usual order.
@@ -20,23 +27,27 @@ class SmallMapConv(nn.Module):
 
     taps: Tensor
 
-    def __init__(self, conv: nn.Conv2d, taps: Tensor) -> None:
+    def __init__(self, conv: nn.Conv2d, joins: Mask, *, winograd: bool) -> None:
         super().__init__()
-        self.side = len(taps)
-        self.live = slice(int(taps.min()), int(taps.max()) + 1)
+        self.side = len(joins)
+        used = np.flatnonzero(joins.any(axis=(0, 2)))
+        self.live = slice(int(used[0]), int(used[-1]) + 1)
         self.full_shape = conv.weight.shape
         live = conv.weight.detach()[:, :, self.live, self.live]
         self.weight = nn.Parameter(live.permute(0, 2, 3, 1).contiguous())
-        taps = taps - self.live.start
+        self.winograd = Winograd(joins[:, self.live], conv.stride[0]) if winograd else None
+        taps = torch.tensor(joins[:, self.live].argmax(axis=1))
         pairs = taps[:, None, :, None] * live.shape[-1] + taps[None, :, None, :]
         self.register_buffer("taps", pairs.flatten(), persistent=False)
 
     def forward(self, maps: Tensor) -> Tensor:
         weight = self.weight.to(maps.dtype).flatten(1, 2)
+        pixels = maps.permute(0, 2, 3, 1).flatten(1, 2)
+        if self.winograd:
+            return self.winograd(pixels, weight).unflatten(1, (self.side, -1)).permute(0, 3, 1, 2)
         if self.side > 1:
             weight = weight.index_select(1, self.taps)
-        pixels = maps.permute(0, 2, 3, 1).flatten(1)
-        result = functional.linear(pixels, weight.view(-1, pixels.shape[1]))
+        result = functional.linear(pixels.flatten(1), weight.view(-1, pixels.shape[1:].numel()))
         result = result.view(len(maps), -1, self.side, self.side)
         return result.contiguous(memory_format=torch.channels_last)
 
@@ -57,8 +68,11 @@ class SmallMapConv(nn.Module):
         self.weight.detach().copy_(state_dict[f"{prefix}weight"].permute(0, 2, 3, 1))
 
 
-def fold_small_maps(network: nn.Module, image_size: int) -> None:
-    """Replace, in place, each convolution that is a `SmallMapConv` at this image size."""
+def fold_small_maps(network: nn.Module, image_size: int, *, winograd: bool = False) -> None:
+    """Replace, in place, each convolution that is a `SmallMapConv` at this image size.
+
+    `winograd` is for float32 on a CPU. It changes neither the state dict nor its meaning.
+    """
     sides: dict[nn.Module, tuple[int, int]] = {}
 
     def note(conv: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -76,10 +90,18 @@ def fold_small_maps(network: nn.Module, image_size: int) -> None:
         if conv not in sides or not _is_plain(conv):
             continue
         side_in, side_out = sides[conv]
-        starts = torch.arange(side_out) * conv.stride[0] - int(conv.padding[0])
-        taps = torch.arange(side_in) - starts[:, None]  # which tap joins each output to each input
-        if taps.min() >= 0 and taps.max() < conv.kernel_size[0]:
-            network.set_submodule(name, SmallMapConv(conv, taps))
+        starts = np.arange(side_out) * conv.stride[0] - int(conv.padding[0])
+        joins = np.add.outer(starts, range(conv.kernel_size[0]))[..., None] == range(side_in)
+        if winograd and _suits_winograd(conv, joins):
+            network.set_submodule(name, SmallMapConv(conv, joins, winograd=True))
+        elif joins.any(axis=1).all():
+            network.set_submodule(name, SmallMapConv(conv, joins, winograd=False))
+
+
+def _suits_winograd(conv: nn.Conv2d, joins: Mask) -> bool:
+    _, kernel, side = joins.shape
+    saves = (kernel == 3 or (kernel == 1 < conv.stride[0])) and conv.in_channels >= FEWEST_CHANNELS
+    return saves and side <= LARGEST_SIDE and bool(joins.any(axis=(0, 2)).all())
 
 
 def _is_plain(conv: nn.Conv2d) -> bool:
