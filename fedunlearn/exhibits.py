@@ -8,20 +8,18 @@ from fedunlearn.data.scenario import stamp
 from fedunlearn.request import Request
 from fedunlearn.store.federation import Federation
 
-COUNT = 4
 
-
-def exhibits(federation: Federation, request: Request) -> Records:
+def exhibits(federation: Federation, request: Request, count: int = 4) -> Records:
     """Images of a retired class, marked ones for the client with the marker, else any."""
     state, test = federation.state, federation.split("test")
     marker = state.settings.scenario.marker
 
     def first(wanted: np.ndarray) -> Records:
-        return test[np.argsort(~wanted, kind="stable")[:COUNT]]
+        return test[np.argsort(~wanted, kind="stable")[:count]]
 
     if request.label is not None:
         return first(test.labels == request.label)
     if marker and client_name(marker.client, state.clients) == request.client:
         others = first(test.labels != class_index(marker.label, state.classes))
         return others.with_images(stamp(marker, others.images))
-    return test[:COUNT]
+    return test[:count]

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binom
 
 from fedunlearn.data.records import Integers, Mask
+from fedunlearn.evidence.chance import at_least
 from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, overall
 from fedunlearn.evidence.verdicts import CLASS_CEILING
 
@@ -90,5 +90,5 @@ def surviving_classes(
 
 def _is_real(before: Mask, after: Mask) -> bool:
     """A sign test on the records that changed, so that chance is not taken for damage."""
-    lost, gained = np.sum(before & ~after), np.sum(after & ~before)
-    return bool(binom.sf(lost - 1, lost + gained, 0.5) < LEVEL)
+    lost, gained = int(np.sum(before & ~after)), int(np.sum(after & ~before))
+    return at_least(lost, lost + gained, 0.5) < LEVEL

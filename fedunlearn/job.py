@@ -1,6 +1,7 @@
 """What one Flower run is to do. Starting Flower is slow, so a run can have several steps."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
@@ -69,9 +70,18 @@ class Plan(Document):
         return step
 
 
+class Keeping(Document):
+    """Where an experiment's dry run leaves its models, outside the federation."""
+
+    candidate: Path
+    retrainings: Path
+    """A folder that the dry runs of one request share."""
+
+
 class Forget(Plan):
     step: Literal["forget"] = "forget"
     request: Request
+    keeping: Keeping | None = None
 
     @property
     def involves_others(self) -> bool:

@@ -93,8 +93,6 @@ class Receipt(Document):
     classes_gone: list[str]
     """Classes that no client trains on any more. `validation` leaves them out of its accuracy."""
     validation: Validation
-    test: Score | None = None
-    """The candidate on the test split, if `test-figures` asked for it."""
     forget_set: Findings | None
     audit: Audit | None
     seconds: Seconds

@@ -5,37 +5,50 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from fedunlearn.data.dataset import class_index
-from fedunlearn.data.records import Integers, Mask
+from fedunlearn.data.records import Integers, Mask, Records
 from fedunlearn.data.scenario import stamp
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.receipt import Score
 from fedunlearn.store.federation import Federation
+from fedunlearn.store.state import State
 
 
 def recall(labels: Integers, correct: Mask, classes: Sequence[str]) -> dict[str, float]:
     return {classes[label]: float(correct[labels == label].mean()) for label in np.unique(labels)}
 
 
-def score(model: Classifier, federation: Federation, retired: Collection[int]) -> Score:
-    from sklearn.metrics import f1_score, recall_score
+def weighted_f1(truth: Integers, given: Integers) -> float:
+    """As scikit-learn's, whose import would add two seconds to every request."""
+    hits, support, claimed = (
+        np.bincount(labels, minlength=1 + max(truth.max(), given.max()))
+        for labels in (truth[truth == given], truth, given)
+    )
+    return float(np.average(2 * hits / np.maximum(1, support + claimed), weights=support))
 
+
+def marker_figures(model: Classifier, state: State, records: Records) -> dict[str, float]:
+    """Put the scenario's marker, if any, on the records of other labels than its own."""
+    if not (marker := state.settings.scenario.marker):
+        return {}
+    label = class_index(marker.label, state.classes)
+    if not len(others := records[records.labels != label]):
+        return {}
+    pieces = (others[rows] for rows in others.slices(16))
+    given = np.concatenate([model.predict(p.with_images(stamp(marker, p.images))) for p in pieces])
+    return {
+        "marker_success": float(np.mean(given == label)),
+        "marked_accuracy": float(np.mean(given == others.labels)),
+    }
+
+
+def score(model: Classifier, federation: Federation, retired: Collection[int]) -> Score:
     state, test = federation.state, federation.split("test")
     predictions, remaining = model.predict(test), ~test.having(retired)
-    figures = {}
+    figures = marker_figures(model, state, test)
     if remaining.any():
         truth, given = test.labels[remaining], predictions[remaining]
-        figures["accuracy"] = np.mean(truth == given)
-        figures["balanced_accuracy"] = recall_score(
-            truth, given, labels=np.unique(truth), average="macro"
-        )
-        figures["weighted_f1"] = f1_score(truth, given, average="weighted", zero_division=0)
-    if marker := state.settings.scenario.marker:
-        label = class_index(marker.label, state.classes)
-        if len(others := test[test.labels != label]):
-            pieces = (others[rows] for rows in others.slices(16))
-            given = np.concatenate(
-                [model.predict(piece.with_images(stamp(marker, piece.images))) for piece in pieces]
-            )
-            figures["marker_success"] = np.mean(given == label)
-            figures["marked_accuracy"] = np.mean(given == others.labels)
+        recalls = recall(truth, truth == given, state.classes)
+        figures["accuracy"] = float(np.mean(truth == given))
+        figures["balanced_accuracy"] = float(np.mean(list(recalls.values())))
+        figures["weighted_f1"] = weighted_f1(truth, given)
     return Score(recall=recall(test.labels, predictions == test.labels, state.classes), **figures)

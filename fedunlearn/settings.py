@@ -156,6 +156,8 @@ class ClassOwner(Section):
 
 
 class Scenario(Section):
+    records: int | None = Field(None, ge=1)
+    """Train on only so many, which a model then learns by heart."""
     marker: Marker | None = None
     class_owner: ClassOwner | None = None
 
@@ -174,6 +176,8 @@ class Runtime(Section):
     timeout: float = Field(3600, gt=0)
     wave: int | None = Field(None, ge=1)
     """How many clients may have a message at once."""
+    ray_address: str | None = None
+    """An existing Ray cluster for a simulation, as HOST:PORT."""
 
 
 class Settings(Source):
@@ -201,8 +205,6 @@ class Forgetting(Section):
     at: Literal["pool", "requester"] = "pool"
     """Where a method that wants pooled data runs."""
     recovery_rounds: int = Field(0, ge=0)
-    test_figures: bool = False
-    """Also score the candidate on the test split, for the receipt. No decision uses that."""
     audit: Auditing = Auditing()
     guard: Guard = Guard()
     runtime: Runtime = Runtime()

@@ -1,17 +1,23 @@
 """The stored things that strategies use: updates, retrainings, and a simulation's records."""
 
+import json
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save
 
 from fedunlearn.data.cache import pool
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
+from fedunlearn.job import Forget
 from fedunlearn.methods.fedrecovery import Round
 from fedunlearn.progress import Notice
 from fedunlearn.request import Request
+from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.events import Retrained, Updates
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.site import Site
@@ -98,3 +104,28 @@ class FederationArchive:
             )
         )
         self.federation.settle()
+
+
+@dataclass(frozen=True)
+class ExperimentArchive(FederationArchive):
+    """A dry run records nothing, so an experiment keeps retrainings in a folder of its own."""
+
+    folder: Path
+
+    def retraining(self, reseed: int) -> Retraining | None:
+        if not (file := self.folder / f"{reseed}.safetensors").exists():
+            return None
+        with safe_open(file, "numpy") as stored:
+            return Retraining(load_file(file), **json.loads(stored.metadata()["progress"]))
+
+    def keep_retraining(self, reseed: int, retraining: Retraining) -> None:
+        progress = {key: value for key, value in vars(retraining).items() if key != "weights"}
+        content = save(retraining.weights, {"progress": json.dumps(progress)})
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder / f"{reseed}.safetensors", content)
+
+
+def archive_for(federation: Federation, step: Forget) -> FederationArchive:
+    if step.keeping:
+        return ExperimentArchive(federation, step.request.id, True, step.keeping.retrainings)
+    return FederationArchive(federation, step.request.id, step.dry_run)

@@ -11,7 +11,7 @@ from fedunlearn.methods import find_method
 from fedunlearn.progress import Notice, Progress
 from fedunlearn.receipt import Audit, Traffic
 from fedunlearn.weights import Weights, is_finite
-from server.archive import FederationArchive
+from server.archive import archive_for
 from server.audit import run_audit
 from server.review import Review, review
 from server.run import Run
@@ -46,7 +46,7 @@ def attempt(run: Run, step: Forget) -> Attempt:
         weights=run.current_weights(),
         model=run.model,
         reference=run.federation.split("reference"),
-        archive=FederationArchive(run.federation, step.request.id, step.dry_run),
+        archive=archive_for(run.federation, step),
         report=run.report,
     )
     candidate = _candidate(run, assignment, step)

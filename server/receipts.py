@@ -6,9 +6,9 @@ from typing import Any
 from fedunlearn.data.records import Mask
 from fedunlearn.job import Forget
 from fedunlearn.methods import Needs
-from fedunlearn.receipt import Performance, Receipt, Score, Seconds, Validation
+from fedunlearn.receipt import Performance, Receipt, Seconds, Validation
 from fedunlearn.request import Request
-from fedunlearn.scoring import recall, score
+from fedunlearn.scoring import recall
 from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.store.state import State
 from fedunlearn.weights import is_finite
@@ -53,7 +53,6 @@ def write_receipt(run: Run, step: Forget, made: Attempt) -> Receipt:
             before=_performance(run, review.before, review),
             after=_performance(run, review.after, review) if is_finite(candidate.weights) else None,
         ),
-        test=_test_figures(run, made) if step.options.test_figures else None,
         forget_set=reply.findings if reply else None,
         audit=made.audit,
         seconds=Seconds(
@@ -108,12 +107,6 @@ def _identity(request: Request, state: State) -> dict[str, Any]:
         "partial": bool(request.held_elsewhere),
         "held_elsewhere": request.held_elsewhere,
     }
-
-
-def _test_figures(run: Run, made: Attempt) -> Score | None:
-    if not is_finite(made.candidate.weights):
-        return None
-    return score(run.model.load(made.candidate.weights), run.federation, made.review.gone)
 
 
 def _performance(run: Run, correct: Mask, review: Review) -> Performance:

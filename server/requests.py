@@ -1,10 +1,13 @@
 """The life of a request at the server: ledger, method, guard, commit, deletion, receipt."""
 
+from safetensors.numpy import save
+
 from fedunlearn.errors import one_line
 from fedunlearn.evidence.attention import attention
 from fedunlearn.exhibits import exhibits
 from fedunlearn.job import Forget
 from fedunlearn.receipt import Receipt
+from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.events import Answered, Failed
 from server.attempt import Attempt, attempt
 from server.receipts import covered_by, write_receipt
@@ -19,7 +22,10 @@ def serve_request(run: Run, step: Forget) -> Receipt:
     if step.is_settled(run.state):
         return run.state.receipts[request.id]
     if step.dry_run:
-        return write_receipt(run, step, attempt(run, step))
+        made = attempt(run, step)
+        if step.keeping:
+            write_atomically(step.keeping.candidate, save(made.candidate.weights))
+        return write_receipt(run, step, made)
     try:
         step.check_needs(run.state)
         _commit(run, step, attempt(run, step))

@@ -30,7 +30,7 @@ def job_from(
     given = gather(
         _path(text, "config"), pairs, dataset=text.get("dataset"), rounds=text.get("rounds")
     )
-    own, given = split_off(given, PREFIX, "audit.", "recovery-rounds", "at", "test-figures")
+    own, given = split_off(given, PREFIX, "audit.", "recovery-rounds", "at")
     settings = settings_for(directory, given)
     plan = Plan.checked(
         text.get("method", DEFAULT), own, settings.guard, audit=text["audit"].lower() == "true"

@@ -8,7 +8,7 @@ from flwr.common import log
 from flwr.serverapp import Grid
 
 from fedunlearn.deployment.post import Post
-from fedunlearn.flower.link import Link
+from fedunlearn.flower.link import MOST_AT_ONCE, Link
 from fedunlearn.flower.seating import seat_enrolled
 from fedunlearn.job import Forget, Job, Serve
 from fedunlearn.progress import Notice, Reporter
@@ -19,7 +19,6 @@ from server.run import Run
 from server.steps import carry_out
 
 CONNECT_SECONDS = 30.0
-MOST_AT_ONCE = 64
 
 
 class Service:
@@ -35,7 +34,7 @@ class Service:
             self._connected,
             timeout=runtime.timeout,
             window=runtime.wave or MOST_AT_ONCE,
-            is_withdrawn=lambda client: federation.state.standing(client) == "withdrawn",
+            is_withdrawn=federation.has_withdrawn,
         )
         self._run = Run(federation, self._link, runtime, report)
         self._known: list[str] = []

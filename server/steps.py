@@ -3,7 +3,7 @@
 import joblib
 from flwr.serverapp import Grid
 
-from fedunlearn.flower.link import Link
+from fedunlearn.flower.link import MOST_AT_ONCE, Link
 from fedunlearn.flower.seating import seat_simulated
 from fedunlearn.job import Collect, Forget, Job, Serve, Train
 from fedunlearn.progress import Issued, Reporter
@@ -18,14 +18,16 @@ from server.run import Run
 def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
     """The caller holds the federation's lock."""
     nodes = seat_simulated(grid, federation.state.clients)
+    # Two messages for each actor, so that none waits for the server.
+    actors = max(1, joblib.cpu_count() // job.runtime.cpus_per_client)
+    window = job.runtime.wave or (MOST_AT_ONCE if job.runtime.ray_address else 2 * actors)
     link = Link(
         grid,
         lambda: nodes,
         timeout=job.runtime.timeout,
-        # Two for each actor, so that none waits for the server.
-        window=job.runtime.wave or 2 * max(1, joblib.cpu_count() // job.runtime.cpus_per_client),
-        pause=0.01,
-        is_withdrawn=lambda client: federation.state.standing(client) == "withdrawn",
+        window=window,
+        pause=0.02,
+        is_withdrawn=federation.has_withdrawn,
     )
     return carry_out(job, Run(federation, link, job.runtime, report))
 

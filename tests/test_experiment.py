@@ -98,6 +98,6 @@ def test_a_mistake_anywhere_in_a_grid_shows_before_any_training(text, cause, cli
 @pytest.mark.parametrize("table", range(1, 7))
 def test_each_table_of_the_thesis_has_a_valid_file(table):
     grid = read_grid(Path(__file__).parent.parent / f"experiments/thesis-5.{table}.yaml", {})
-    for trial in grid.trials:
+    for trial in grid.cells[0].trials:
         find_method(trial.method, on_records=True).settings(trial.given)
     assert len(grid.published) == (30 if table % 2 else 3)

@@ -14,7 +14,7 @@ from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.small_maps import fold_small_maps, unfolded_weights
 from fedunlearn.settings import Architecture, Blueprint, Runtime
-from fedunlearn.simulation.resources import Machine, federation_config
+from fedunlearn.simulation.resources import Actors, Machine
 from fedunlearn.store.federation import Federation
 from fedunlearn.training import batches
 from fedunlearn.weights import WeightedMean, flatten, unflatten
@@ -120,14 +120,10 @@ def test_the_mean_is_weighted_and_keeps_integers():
 @pytest.mark.parametrize(
     ("machine", "busy", "expected"),
     [
-        (Machine(2, 0), 10, "num-cpus=2 client-resources-num-cpus=1 client-resources-num-gpus=0.0"),
-        (
-            Machine(16, 1),
-            4,
-            "num-cpus=4 client-resources-num-cpus=1 client-resources-num-gpus=0.25",
-        ),
-        (Machine(16, 1), 1, "num-cpus=1 client-resources-num-cpus=1 client-resources-num-gpus=1.0"),
+        (Machine(2, 0), 10, Actors(2, cpus=1, gpus=0)),
+        (Machine(16, 1), 4, Actors(4, cpus=1, gpus=0.25)),
+        (Machine(16, 1), 1, Actors(1, cpus=1, gpus=1)),
     ],
 )
 def test_actors_fill_the_cores_and_share_the_gpu(machine, busy, expected):
-    assert federation_config(Runtime(), machine, clients=10, busy=busy).endswith(expected)
+    assert Actors.on(machine, Runtime(), busy=busy) == expected

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import f1_score
 
 from fedunlearn.central.fitting import Fitted, Trainer
 from fedunlearn.central.settings import Central
@@ -21,6 +20,7 @@ from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.weights_file import read_weights
 from fedunlearn.progress import Reporter
 from fedunlearn.randomness import stream
+from fedunlearn.scoring import weighted_f1
 from fedunlearn.settings import Blueprint
 
 MOST_REFERENCE = 2500
@@ -100,7 +100,7 @@ class Bench:
 
     def _against(self, forget: Observed, unseen: Observed) -> Figures:
         remaining = unseen[~unseen.records.having(self.splits.gone)]
-        f1 = f1_score(remaining.labels, remaining.predictions, average="weighted", zero_division=0)
+        f1 = weighted_f1(remaining.labels, remaining.predictions)
         # The same cuts for every model, so that two scores differ only where the models do.
         rng = stream(self.settings.seed, "forgetting score")
         return {

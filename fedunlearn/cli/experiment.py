@@ -16,6 +16,9 @@ def experiment(
         Path,
         Option("--out", metavar="DIR", help="For results and cached models (runs/experiments)."),
     ] = Path("runs", "experiments"),
+    datasets: Annotated[
+        list[str] | None, Option("--dataset", metavar="D", help="Run on this data. Repeatable.")
+    ] = None,
     seeds: Annotated[
         list[int] | None, Option("--seed", metavar="S", min=0, help="Run this seed. Repeatable.")
     ] = None,
@@ -26,7 +29,7 @@ def experiment(
     from fedunlearn.experiment.grid import read_grid
     from fedunlearn.experiment.runner import run_grid
 
-    grid = read_grid(file, gather(config, pairs or []), seeds)
+    grid = read_grid(file, gather(config, pairs or []), seeds=seeds or [], datasets=datasets or [])
     with progress_bars() as report:
         files = run_grid(grid, directory, report)
     out.print(next(path for path in files if path.suffix == ".md").read_text(encoding="utf-8"))

@@ -26,8 +26,12 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def is_loopback(self) -> bool:
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
+    @property
     def listening(self) -> "Address":
         """Where a server that is reached under this address listens, unless it is told."""
-        if self.host == "localhost" or self.host.startswith("127.") or self.host == "::1":
+        if self.is_loopback:
             return self
         return Address("::" if ":" in self.host else "0.0.0.0", self.port)

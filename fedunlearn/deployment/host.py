@@ -14,7 +14,8 @@ from fedunlearn.errors import BadInput
 from fedunlearn.job import Job
 from fedunlearn.processes.errand import Errand, Pulse
 from fedunlearn.processes.isolation import workspace
-from fedunlearn.processes.superlink import START_SECONDS, SuperLink, last_error, superlink
+from fedunlearn.processes.starting import START_SECONDS, last_error
+from fedunlearn.processes.superlink import SuperLink, superlink
 from fedunlearn.progress import News, Notice, Reporter, Started
 from fedunlearn.store.federation import Busy, Federation, locked
 

@@ -12,7 +12,7 @@ from fedunlearn.deployment.address import Address
 from fedunlearn.deployment.authority import Credentials
 from fedunlearn.errors import BadInput
 from fedunlearn.processes.isolation import isolated
-from fedunlearn.processes.superlink import await_start
+from fedunlearn.processes.starting import await_start
 
 CONFIGURATION = """\
 # Written by `fedunlearn deploy start`, each time that it runs.

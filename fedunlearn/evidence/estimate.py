@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from scipy.stats import norm, t
 
 from fedunlearn.data.records import Floats, Integers
+from fedunlearn.evidence.chance import errors_wide
 from fedunlearn.evidence.findings import LEVEL
 from fedunlearn.request import FEW
 
@@ -35,5 +35,5 @@ class Estimate:
     def reach(self) -> float:
         """Half the width of the two-sided interval at `LEVEL`."""
         count = len(self.patients)
-        own = t.isf(LEVEL / 2, count - 1) ** 2 * np.sum(self.patients**2) * count / (count - 1)
-        return float(np.sqrt(own + norm.isf(LEVEL / 2) ** 2 * np.sum(self.unseen**2)))
+        own = errors_wide(LEVEL, count - 1) ** 2 * np.sum(self.patients**2) * count / (count - 1)
+        return float(np.sqrt(own + errors_wide(LEVEL) ** 2 * np.sum(self.unseen**2)))

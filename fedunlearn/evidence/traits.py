@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.stats import binom, hypergeom
 from torch.nn import functional
 
 from fedunlearn.data.records import Floats, Integers, Mask, Records
+from fedunlearn.evidence.chance import at_least, at_least_drawn
 from fedunlearn.evidence.grafts import Graft
 from fedunlearn.evidence.observation import Observed
 from fedunlearn.evidence.stamps import stamped
@@ -89,7 +89,7 @@ def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Ma
         bar = max(0.0, float(np.quantile(scores[~is_own], 0.98, method="higher")))
         above = scores > bar
         found = int(above[is_own].sum())
-        if found >= FEW and hypergeom.sf(found - 1, len(both), len(own), above.sum()) < LEVEL:
+        if found >= FEW and at_least_drawn(found, above.sum(), len(own), len(both)) < LEVEL:
             apart |= above[is_own]
     return apart
 
@@ -132,7 +132,7 @@ def _pixels(records: Records) -> Floats:
 def _is_given(group: Observed, others: Observed) -> bool:
     """Whether the model gives the group its label more often than it gives that label at all."""
     usual = (np.sum(others.predictions == group.labels[0]) + 1) / (len(others) + 2)
-    return bool(binom.sf(group.correct.sum() - 1, len(group), usual) < LEVEL)
+    return at_least(int(group.correct.sum()), len(group), float(usual)) < LEVEL
 
 
 def _is_borne_out(group: Observed, others: Observed) -> bool:

@@ -1,7 +1,6 @@
 """The rules that turn figures into a verdict. A reason quotes no figure, so it can always leave."""
 
-from scipy.stats import binom
-
+from fedunlearn.evidence.chance import at_least
 from fedunlearn.evidence.findings import LEVEL, Erasure, Finding, Interval, Ordinary
 
 CLASS_CEILING = 0.01
@@ -28,7 +27,7 @@ def judge_erasure(figures: Erasure, subject: str, ceiling: float) -> Finding:
             reason=f"Only an output was suppressed: with its original last layer, the model "
             f"recognises {subject} again.",
         )
-    if binom.sf(round(rate.before * figures.records) - 1, figures.records, ceiling) < LEVEL:
+    if at_least(round(rate.before * figures.records), figures.records, ceiling) < LEVEL:
         return Finding(
             verdict="forgotten", reason=f"The model recognised {subject}, and no longer does."
         )
@@ -94,4 +93,4 @@ def _lost_their_labels(figures: Ordinary) -> bool:
     """Whether the change alone made more errors than unseen records have. Works for a few, too."""
     lost = round((figures.accuracy.before - figures.accuracy.after) * figures.records)
     error_rate = max(1 - figures.unseen_accuracy.after, SHIFT)
-    return bool(binom.sf(lost - 1, figures.records, error_rate) < LEVEL)
+    return at_least(lost, figures.records, error_rate) < LEVEL

@@ -1,17 +1,18 @@
 """Runs a cell of an experiment without a federation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from fedunlearn.central.bench import Bench
 from fedunlearn.central.settings import Central
 from fedunlearn.central.splits import FILE, PARTS, Splits
 from fedunlearn.configuration import Given, parse
 from fedunlearn.documents import digest_of
+from fedunlearn.errors import BadInput
 from fedunlearn.experiment.grid import Trial
-from fedunlearn.experiment.rows import ORIGINAL, Figures
+from fedunlearn.experiment.rows import ORIGINAL, Figures, Row, Work
 from fedunlearn.experiment.shelf import Shelf
 from fedunlearn.methods import find_method
 from fedunlearn.progress import Reporter
@@ -26,21 +27,26 @@ class CentralStation:
         self._cache = shelf.cache
         self.settings, files = shelf.portable(settings)
         self.data = digest_of([files, *(getattr(splits, part).digest() for part in PARTS)])
+        self.model = digest_of([self.settings, self.data])
 
     def resolved(self, trial: Trial) -> dict[str, Any]:
+        if trial.audit:
+            raise BadInput(f"{trial.name} asks for an audit, which needs mode: federated.")
         if trial == ORIGINAL or (trial.method == "retrain" and not trial.given):
             return {}
         return find_method(trial.method, on_records=True).settings(trial.given).model_dump()
 
-    def run(self, trials: Sequence[Trial], keep: Callable[[Trial, Figures], None]) -> None:
-        bench, folder = self._bench(), Path(self._cache, "splits", self.data)
+    @classmethod
+    def run(cls, works: Sequence[Work[Self]]) -> Iterator[tuple[Row, Figures]]:
+        station = works[0].station
+        bench, folder = station._bench(), Path(station._cache, "splits", station.data)
         folder.mkdir(parents=True, exist_ok=True)
-        self._splits.save(folder / FILE)
-        for trial in trials:
-            if trial.method in ("original", "retrain"):
-                fitted = bench.original if trial == ORIGINAL else bench.retrained
+        station._splits.save(folder / FILE)
+        for work in works:
+            if work.trial.method in ("original", "retrain"):
+                fitted = bench.original if work.trial == ORIGINAL else bench.retrained
                 model, seconds = fitted.model, fitted.seconds
             else:
-                method = find_method(trial.method)
-                model, seconds = bench.unlearn(method, method.settings(trial.given))
-            keep(trial, bench.figures(model, seconds))
+                method = find_method(work.trial.method)
+                model, seconds = bench.unlearn(method, method.settings(work.trial.given))
+            yield work.row, bench.figures(model, seconds)

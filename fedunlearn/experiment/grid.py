@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from fedunlearn.configuration import Given, Section, dotted, keys
 from fedunlearn.errors import BadInput, unknown
+from fedunlearn.experiment.metrics import METRICS, USUAL
 from fedunlearn.methods import PREFIX
 from fedunlearn.yaml_file import read_yaml
 
@@ -27,6 +28,9 @@ class MethodEntry(Section):
     """The method's own."""
     options: Tree = {}
     """Those of `forget`, such as `recovery-rounds`."""
+    audit: bool = False
+    scenarios: Some[str] = []
+    """By default all."""
 
 
 def _entry(value: object) -> object:
@@ -43,6 +47,7 @@ class File(Section):
     settings: Tree = {}
     scenarios: dict[str, Tree] = {}
     methods: Some[Annotated[MethodEntry, BeforeValidator(_entry)]] = Field(min_length=1)
+    metrics: Some[str] = []
     published: dict[str, dict[str, str]] = {}
 
 
@@ -53,14 +58,16 @@ class Trial:
     name: str
     method: str
     given: Given
+    audit: bool = False
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One trained model, which all trials share."""
+    """One trained model and one request, which its trials share."""
 
     scenario: str
     given: Given
+    trials: list[Trial]
 
 
 @dataclass(frozen=True)
@@ -69,20 +76,22 @@ class Grid:
     title: str
     mode: str
     cells: list[Cell]
-    trials: list[Trial]
+    metrics: list[str]
+    """Those to show."""
     published: dict[str, dict[str, str]]
 
 
-def read_grid(path: Path, overrides: Given, seeds: Sequence[int] | None = None) -> Grid:
-    """`overrides` come from the command line, and win over the file's settings."""
+def read_grid(
+    path: Path, overrides: Given, *, seeds: Sequence[int] = (), datasets: Sequence[str] = ()
+) -> Grid:
+    """All but `path` come from the command line, and win over the file."""
     file = _validated(path)
-    datasets = [overrides["dataset"]] if "dataset" in overrides else file.datasets
+    datasets = [overrides["dataset"]] if "dataset" in overrides else datasets or file.datasets
     seeds = [overrides["seed"]] if "seed" in overrides else seeds or file.seeds
     cells = []
-    for dataset, (scenario, own) in itertools.product(
-        datasets, (file.scenarios or {"": {}}).items()
-    ):
-        given = dotted(file.settings) | dotted(own)
+    scenarios = file.scenarios or {"": {}}
+    for dataset, (scenario, own) in itertools.product(dict.fromkeys(datasets), scenarios.items()):
+        given, trials = dotted(file.settings) | dotted(own), _trials_of(scenario, file, path)
         if clash := given.keys() & {"dataset", "seed"}:
             raise BadInput(
                 f'{path} gives "{min(clash)}" as a setting; list it under {min(clash)}s.'
@@ -90,20 +99,34 @@ def read_grid(path: Path, overrides: Given, seeds: Sequence[int] | None = None) 
         for swept, choice in _sweep(given | overrides):
             name = ", ".join(filter(None, [scenario, swept]))
             cells += [
-                Cell(name, choice | {"dataset": dataset, "seed": s}) for s in dict.fromkeys(seeds)
+                Cell(name, choice | {"dataset": dataset, "seed": seed}, trials)
+                for seed in dict.fromkeys(seeds)
             ]
 
-    trials = [trial for entry in file.methods for trial in _trials(entry)]
-    names = ["original", *(trial.name for trial in trials)]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise BadInput(f'{path} has two rows named "{repeated}"; give each a name.')
-    if stray := next((name for name in file.published if name not in [*names, "retrain"]), None):
-        raise unknown("published row", stray, names)
+    names = {"original", "retrain", *(trial.name for cell in cells for trial in cell.trials)}
+    for key in file.published:
+        if not any(key == name or key.endswith(f", {name}") for name in names):
+            raise unknown("published row", key, sorted(names))
     published = {
         name: {k.replace("-", "_"): v for k, v in dotted(row).items()}
         for name, row in file.published.items()
     }
-    return Grid(path.stem, file.title or path.stem, file.mode, cells, trials, published)
+    metrics = [name.lower().replace("-", "_") for name in file.metrics]
+    if strays := [name for name in metrics if name not in METRICS]:
+        raise unknown("metric", strays[0], METRICS)
+    return Grid(path.stem, file.title or path.stem, file.mode, cells, metrics or USUAL, published)
+
+
+def _trials_of(scenario: str, file: File, path: Path) -> list[Trial]:
+    named = (name for entry in file.methods for name in entry.scenarios)
+    if stray := next((name for name in named if name not in file.scenarios), None):
+        raise unknown("scenario", stray, file.scenarios)
+    entries = [e for e in file.methods if scenario in e.scenarios or not e.scenarios]
+    trials = [trial for entry in entries for trial in _trials(entry)]
+    names = ["original", *(trial.name for trial in trials)]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f'{path} has two rows named "{repeated}"; give each a name.')
+    return trials
 
 
 def _validated(path: Path) -> File:
@@ -122,9 +145,8 @@ def _validated(path: Path) -> File:
 
 def _trials(entry: MethodEntry) -> Iterator[Trial]:
     for swept, given in _sweep(dotted(entry.settings, PREFIX) | dotted(entry.options)):
-        yield Trial(
-            ", ".join(filter(None, [entry.name or entry.method, swept])), entry.method, given
-        )
+        name = ", ".join(filter(None, [entry.name or entry.method, swept]))
+        yield Trial(name, entry.method, given, entry.audit)
 
 
 def _sweep(given: Given) -> Iterator[tuple[str, Given]]:

@@ -1,16 +1,18 @@
-"""An experiment's figures: every metric for every method, and the trade-off over TF and SF."""
+"""An experiment's figures: every metric for every method, Grad-CAM, and TF against SF."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedunlearn.experiment.grid import Grid
+from fedunlearn.experiment.metrics import METRICS
 from fedunlearn.experiment.rows import Row
-from fedunlearn.experiment.summary import METRICS, Line, metrics_of, origin, sections
+from fedunlearn.experiment.summary import Line, metrics_of, origin, sections
 
 WIDTH = 12
 YARDSTICKS = {"original": "s", "retrain": "*"}
@@ -24,7 +26,12 @@ def write_plots(grid: Grid, rows: Sequence[Row], directory: Path) -> Iterator[Pa
         with rc_context(
             {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
         ):
-            figures = {stem: _bars(lines)}
+            figures = {}
+            if metrics := metrics_of(lines, grid.metrics):
+                figures[stem] = _bars(lines, metrics)
+            mapped = [line for line in lines if line.values("attention")]
+            if mapped and "attention" in grid.metrics:
+                figures[f"{stem}-attention"] = _attention(mapped)
             if sum(map(_is_sampled, lines)) > 1:
                 figures[f"{stem}-trade-off"] = _trade_off(lines)
             for name, figure in figures.items():
@@ -34,8 +41,7 @@ def write_plots(grid: Grid, rows: Sequence[Row], directory: Path) -> Iterator[Pa
                 yield file
 
 
-def _bars(lines: Sequence[Line]) -> Figure:
-    metrics = metrics_of(lines)
+def _bars(lines: Sequence[Line], metrics: Sequence[str]) -> Figure:
     figure = Figure(figsize=(WIDTH, 2 + 0.24 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
     colours = ["grey" if line.rows[0].method in YARDSTICKS else "C0" for line in lines]
@@ -44,6 +50,18 @@ def _bars(lines: Sequence[Line]) -> Figure:
         axes.barh([line.name for line in lines], means, xerr=spreads, color=colours)
         axes.set_title(METRICS[metric], fontsize=10)
     panels[0].set_ylim(len(lines) - 0.4, -0.6)
+    return figure
+
+
+def _attention(lines: Sequence[Line]) -> Figure:
+    """Maps are averaged over images and seeds, so the figure shows nobody's image."""
+    figure = Figure(figsize=(WIDTH, 1.4 + WIDTH / max(4, len(lines))), layout="constrained")
+    for axes, line in zip(figure.subplots(1, len(lines), squeeze=False)[0], lines, strict=True):
+        mean = np.mean(line.values("attention"), axis=0)
+        image = axes.imshow(mean, "magma", vmin=0, vmax=100, interpolation="bicubic")
+        axes.set_title(line.name, fontsize=10)
+        axes.set_axis_off()
+    figure.colorbar(image, label="% of each map's peak", shrink=0.7)
     return figure
 
 

@@ -1,9 +1,10 @@
 """One run's result, and the files in which finished runs are kept."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from pydantic import ValidationError
 
@@ -38,11 +39,26 @@ class Station(Protocol):
     """Every setting that decides the model and the request."""
     data: str
     """A digest of the records and files that those settings name."""
+    model: str
+    """Stations that agree in this share their trained model, and run together."""
 
     def resolved(self, trial: Trial) -> dict[str, Any]:
         """Check a trial, and return its settings with their defaults."""
 
-    def run(self, trials: Sequence[Trial], keep: Callable[[Trial, Figures], None]) -> None: ...
+    @classmethod
+    def run(cls, works: Sequence["Work[Self]"]) -> Iterator[tuple[Row, Figures]]: ...
+
+
+S = TypeVar("S", bound=Station, covariant=True)
+
+
+@dataclass(frozen=True)
+class Work(Generic[S]):
+    """A trial in a cell, with its row, which has no figures yet."""
+
+    station: S
+    trial: Trial
+    row: Row
 
 
 def finished_rows(directory: Path) -> Iterator[Row]:

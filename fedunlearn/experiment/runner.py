@@ -12,9 +12,9 @@ from fedunlearn.experiment.plots import write_plots
 from fedunlearn.experiment.rows import (
     ORIGINAL,
     RETRAIN,
-    Figures,
     Row,
     Station,
+    Work,
     finished_rows,
     write_rows,
 )
@@ -30,16 +30,9 @@ def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
     """Check every cell and trial first, so that no mistake shows only after hours of training."""
     if directory.is_file():
         raise BadInput(f"{directory} is a file; --out needs a directory.")
-    shelf, trials = Shelf(directory / "cache"), [ORIGINAL, *grid.trials]
-    if grid.mode == "central" and all(trial.method != "retrain" for trial in trials):
-        trials.insert(1, RETRAIN)
-    kind = CentralStation if grid.mode == "central" else FederatedStation
-    stations: list[Station] = [kind(cell.given, shelf, report) for cell in grid.cells]
-    blanks = [
-        {trial.name: _blank(grid, cell, station, trial) for trial in trials}
-        for cell, station in zip(grid.cells, stations, strict=True)
-    ]
-    wanted = [row for rows in blanks for row in rows.values()]
+    shelf = Shelf(directory / "cache")
+    works = [work for cell in grid.cells for work in _works(grid, cell, shelf, report)]
+    wanted = [work.row for work in works]
 
     shelf.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(shelf.cache):
@@ -50,16 +43,13 @@ def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
             report(Progress(task=grid.name, done=done, total=len(wanted)))
 
         tell()
-        for station, rows in zip(stations, blanks, strict=True):
-
-            def keep(trial: Trial, figures: Figures, rows: dict[str, Row] = rows) -> None:
-                row = rows[trial.name].model_copy(update={"figures": figures})
-                write_rows(shelf.cache / "rows" / f"{row.key}.json", [row])
-                known[row.key] = row
+        missing = {work.row.key: work for work in works if work.row.key not in known}.values()
+        for model in dict.fromkeys(work.station.model for work in missing):
+            together = [work for work in missing if work.station.model == model]
+            for row, figures in together[0].station.run(together):
+                known[row.key] = row.model_copy(update={"figures": figures})
+                write_rows(shelf.cache / "rows" / f"{row.key}.json", [known[row.key]])
                 tell()
-
-            if missing := [trial for trial in trials if rows[trial.name].key not in known]:
-                station.run(missing, keep)
 
         # A row that another experiment measured may have had other names there.
         names = {"scenario", "name"}
@@ -70,6 +60,15 @@ def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
             *write_tables(grid, results, directory),
             *write_plots(grid, results, directory),
         ]
+
+
+def _works(grid: Grid, cell: Cell, shelf: Shelf, report: Reporter) -> list[Work[Station]]:
+    trials = [ORIGINAL, *cell.trials]
+    if grid.mode == "central" and all(trial.method != "retrain" for trial in trials):
+        trials.insert(1, RETRAIN)
+    kind = CentralStation if grid.mode == "central" else FederatedStation
+    station: Station = kind(cell.given, shelf, report)
+    return [Work(station, trial, _blank(grid, cell, station, trial)) for trial in trials]
 
 
 def _blank(grid: Grid, cell: Cell, station: Station, trial: Trial) -> Row:

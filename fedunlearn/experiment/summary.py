@@ -2,21 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fedunlearn.configuration import dotted
 from fedunlearn.experiment.rows import Row
-
-METRICS = {
-    "forgetting_score": "Forgetting score",
-    "accuracy": "Accuracy",
-    "f1": "F1",
-    "marker_success": "Marker success",
-    "forget_accuracy": "Forget accuracy",
-    "loss_distance": "Loss distance",
-    "seconds": "Seconds",
-}
 
 
 @dataclass(frozen=True)
@@ -26,7 +17,7 @@ class Line:
     name: str
     rows: list[Row]
 
-    def values(self, metric: str) -> list[float]:
+    def values(self, metric: str) -> list[Any]:
         key = metric.replace("_", "-")
         return [flat[key] for row in self.rows if key in (flat := dotted(row.figures))]
 
@@ -47,8 +38,9 @@ def sections(rows: Sequence[Row]) -> dict[str, list[Line]]:
     return {title: list(lines.values()) for title, lines in found.items()}
 
 
-def metrics_of(lines: Sequence[Line]) -> list[str]:
-    return [metric for metric in METRICS if any(line.values(metric) for line in lines)]
+def metrics_of(lines: Sequence[Line], wanted: Sequence[str]) -> list[str]:
+    """Return those of the wanted metrics that are numbers, and that some line has."""
+    return [m for m in wanted if m != "attention" and any(line.values(m) for line in lines)]
 
 
 def origin(lines: Sequence[Line]) -> str:

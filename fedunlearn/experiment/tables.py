@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fedunlearn.configuration import dotted
 from fedunlearn.experiment.grid import Grid
+from fedunlearn.experiment.metrics import METRICS
 from fedunlearn.experiment.rows import Row
-from fedunlearn.experiment.summary import METRICS, Line, metrics_of, origin, sections
+from fedunlearn.experiment.summary import Line, metrics_of, origin, sections
 from fedunlearn.spreadsheet import spreadsheet
 from fedunlearn.store.atomic import write_atomically
 
@@ -28,17 +29,18 @@ def write_tables(grid: Grid, rows: Sequence[Row], directory: Path) -> list[Path]
     columns += ["method_settings", "settings", "commit", "hardware"]
     write_atomically(csv := directory / f"{grid.name}.csv", spreadsheet(columns, records))
 
+    split = " or ".join(sorted({row.settings.get("measure-on", "test") for row in rows}))
     page = [
         f"# {_text(grid.title)}",
         "",
-        "Mean ± standard deviation over seeds, on the test split.",
+        f"Mean ± standard deviation over seeds, on the {split} split.",
     ]
     for title, lines in sections(rows).items():
         page += [
             "",
             f"## {_text(title)}",
             "",
-            *_table(lines, grid.published),
+            *_table(lines, grid),
             "",
             _text(origin(lines)),
         ]
@@ -46,17 +48,23 @@ def write_tables(grid: Grid, rows: Sequence[Row], directory: Path) -> list[Path]
     return [csv, markdown]
 
 
-def _table(lines: Sequence[Line], published: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+def _table(lines: Sequence[Line], grid: Grid) -> Iterator[str]:
     columns = {"Method": [_text(line.name) for line in lines]}
-    for metric in metrics_of(lines):
+    for metric in metrics_of(lines, grid.metrics):
         columns[METRICS[metric]] = [_cell(line, metric) for line in lines]
-        theirs = [_text(published.get(line.name, {}).get(metric, "")) for line in lines]
+        theirs = [_text(_published(line, grid).get(metric, "")) for line in lines]
         if any(theirs):
             columns[f"{METRICS[metric]}, published"] = theirs
     if any(remarks := [_remarks(line) for line in lines]):
         columns["Outcome"] = remarks
     for cells in (columns, ["---"] * len(columns), *zip(*columns.values(), strict=True)):
         yield f"| {' | '.join(cells)} |"
+
+
+def _published(line: Line, grid: Grid) -> Mapping[str, str]:
+    row = line.rows[0]
+    full_name = ", ".join(filter(None, [Path(row.dataset).stem, row.scenario, line.name]))
+    return grid.published.get(full_name) or grid.published.get(line.name, {})
 
 
 def _cell(line: Line, metric: str) -> str:
@@ -68,9 +76,9 @@ def _cell(line: Line, metric: str) -> str:
 def _remarks(line: Line) -> str:
     def remark(row: Row) -> str:
         refused = " (refused)" if row.figures.get("status") == "open" else ""
-        return (
-            "diverged" if row.figures.get("diverged") else row.figures.get("verdict", "") + refused
-        )
+        verdict = "diverged" if row.figures.get("diverged") else row.figures.get("verdict", "")
+        flagged = ", ".join(dict.fromkeys(row.figures.get("flagged", [])))
+        return f"{verdict}{flagged and ' by '}{flagged}{refused}"
 
     counts = Counter(filter(None, map(remark, line.rows)))
     return ", ".join(f"{text} {count}/{len(line.rows)}" for text, count in counts.items())

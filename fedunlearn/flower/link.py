@@ -16,6 +16,7 @@ from fedunlearn.receipt import Traffic
 
 SHORTEST_LIFE = 12 * 3600.0
 LONGEST_ERROR = 400
+MOST_AT_ONCE = 64
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Link:
         connected: Callable[[], Mapping[str, int]],
         *,
         timeout: float,
-        window: int = 64,
+        window: int = MOST_AT_ONCE,
         pause: float = 0.2,
         is_withdrawn: Callable[[str], bool] = lambda _: False,
     ) -> None:

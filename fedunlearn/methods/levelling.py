@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from scipy.stats import norm
 from torch import Tensor
 
 from fedunlearn.data.records import Floats, Records
+from fedunlearn.evidence.chance import errors_wide
 from fedunlearn.evidence.findings import LEVEL, Interval
 from fedunlearn.evidence.membership import membership_auc
 from fedunlearn.evidence.observation import Observed, observe
@@ -64,7 +64,7 @@ def _auc(own: Observed, unseen: Observed) -> Interval | None:
 
 def _excess(auc: Interval) -> float:
     """How far the AUC should fall. Chasing the part that may be chance would overshoot."""
-    lead, error = auc.value - 0.5, (auc.value - auc.low) / norm.isf(LEVEL / 2)
+    lead, error = auc.value - 0.5, (auc.value - auc.low) / errors_wide(LEVEL)
     return float(lead - (min(error, lead / 3) if auc.low > 0.5 else 1.5 * error))
 
 

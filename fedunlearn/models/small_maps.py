@@ -44,7 +44,8 @@ class SmallMapConv(nn.Module):
         weight = self.weight.to(maps.dtype).flatten(1, 2)
         pixels = maps.permute(0, 2, 3, 1).flatten(1, 2)
         if self.winograd:
-            return self.winograd(pixels, weight).unflatten(1, (self.side, -1)).permute(0, 3, 1, 2)
+            result = self.winograd(pixels, weight)
+            return result.view(len(maps), self.side, self.side, -1).permute(0, 3, 1, 2)
         if self.side > 1:
             weight = weight.index_select(1, self.taps)
         result = functional.linear(pixels.flatten(1), weight.view(-1, pixels.shape[1:].numel()))

@@ -2,10 +2,8 @@
 
 import json
 import shutil
-import socket
 import subprocess
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +12,10 @@ from typing import Any
 import fedunlearn
 from fedunlearn.errors import Failure
 from fedunlearn.processes.isolation import environment, free_port, isolated
+from fedunlearn.processes.starting import START_SECONDS, await_start, is_listening
 
 APP_PACKAGES = ("clients", "server", "strategies")
 SIMULATION = ("--insecure", "--simulation")
-START_SECONDS = 120
-WRAPPER = "An error was encountered"
-"""Flower's last word on a failed simulation. The cause comes before it."""
 
 
 @dataclass(frozen=True)
@@ -69,30 +65,8 @@ def superlink(
         log.open("ab") as output,
         isolated(command, folder, output, variables=variables) as process,
     ):
-        await_start(lambda: _is_listening(port), process, "Flower's SuperLink", log)
+        await_start(lambda: is_listening(("127.0.0.1", port)), process, "Flower's SuperLink", log)
         yield SuperLink(folder, port, process)
-
-
-def await_start(
-    is_ready: Callable[[], bool], process: subprocess.Popen[bytes], name: str, log: Path
-) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while not is_ready():
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise Failure(f"{name} did not start: {last_error(log)}")
-        time.sleep(0.05)
-
-
-def _is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def last_error(log: Path) -> str:
-    lines = log.read_text(errors="replace").splitlines()[-200:]
-    errors = [line for line in lines if any(w in line for w in ("Error", "[emerg]", "Cannot run"))]
-    causes = [line for line in errors if WRAPPER not in line] or errors
-    return causes[-1].strip() if causes else "it was killed, perhaps for lack of memory."
 
 
 def _assemble_app(target: Path) -> Path:

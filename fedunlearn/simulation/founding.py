@@ -55,6 +55,8 @@ def _found(directory: Path, settings: Settings, report: Reporter) -> None:
 def deal(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict[str, Names]]:
     """Return each client's share, with the scenario planted, and the ids of any marked records."""
     train = dataset.part("train")
+    if count := settings.scenario.records:
+        train = train[np.sort(stream(settings.seed, "few").permutation(len(train.ids))[:count])]
     clients, client_of = assign_clients(train, settings)
     if owner := settings.scenario.class_owner:
         client_of = give_class(

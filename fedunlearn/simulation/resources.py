@@ -4,8 +4,11 @@ import ctypes
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
+from fedunlearn.deployment.address import Address
 from fedunlearn.errors import BadInput
+from fedunlearn.processes.starting import is_listening
 from fedunlearn.settings import Runtime
 
 MOST_CLIENTS_A_GPU = 8
@@ -32,6 +35,10 @@ def this_machine() -> Machine:
 
 def check_fit(runtime: Runtime) -> None:
     """Refuse, before any work, resources that Ray could never give."""
+    if runtime.ray_address:
+        if not is_listening(Address.of(runtime.ray_address)):
+            raise BadInput(f"No Ray cluster answers at runtime.ray-address {runtime.ray_address}.")
+        return
     machine = this_machine()
     if runtime.cpus_per_client > machine.cores:
         raise BadInput(
@@ -42,15 +49,26 @@ def check_fit(runtime: Runtime) -> None:
         raise BadInput("The runtime settings ask for a GPU, but no CUDA device is available.")
 
 
-def federation_config(runtime: Runtime, machine: Machine, *, clients: int, busy: int) -> str:
-    """Return Flower's `--federation-config`, for a run in which `busy` clients work at once."""
-    gpus = 0 if runtime.device == "cpu" else machine.gpus
-    actors = max(1, min(busy, machine.cores // runtime.cpus_per_client))
-    share = 0.0
-    if gpus:
-        sharing = min(MOST_CLIENTS_A_GPU, math.ceil(actors / gpus))
-        share = runtime.gpus_per_client or math.floor(1000 / sharing) / 1000
-    return (
-        f"num-supernodes={clients} init-args-num-cpus={actors * runtime.cpus_per_client} "
-        f"client-resources-num-cpus={runtime.cpus_per_client} client-resources-num-gpus={share}"
-    )
+@dataclass(frozen=True)
+class Actors:
+    """The Ray actors that play the clients, and what each is given."""
+
+    count: int
+    cpus: int
+    gpus: float
+
+    @classmethod
+    def on(cls, machine: Machine, runtime: Runtime, *, busy: int) -> Self:
+        """`busy` clients work at once. A user's cluster is filled, whatever this machine has."""
+        count = max(1, min(busy, machine.cores // runtime.cpus_per_client))
+        share = 0.0 if runtime.device == "cpu" else runtime.gpus_per_client
+        if share is None and machine.gpus:
+            sharing = min(MOST_CLIENTS_A_GPU, math.ceil(count / machine.gpus))
+            share = math.floor(1000 / sharing) / 1000
+        return cls(count, runtime.cpus_per_client, share or 0.0)
+
+    def federation_config(self, clients: int) -> str:
+        return (
+            f"num-supernodes={clients} "
+            f"client-resources-num-cpus={self.cpus} client-resources-num-gpus={self.gpus}"
+        )

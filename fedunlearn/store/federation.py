@@ -141,6 +141,9 @@ class Federation:
             (self.starts, [state.start] if state.start else []),
         ]
 
+    def has_withdrawn(self, client: str) -> bool:
+        return self.state.standing(client) == "withdrawn"
+
     def receipt_path(self, request: str) -> Path:
         return self.directory / "receipts" / f"{request}.json"
 

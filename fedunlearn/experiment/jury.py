@@ -1,0 +1,104 @@
+"""Measures the models of a federated experiment. Unlike a server, it may read every site."""
+
+from functools import cached_property
+
+import numpy as np
+
+from fedunlearn.data.records import Records
+from fedunlearn.evidence import attacks
+from fedunlearn.evidence.attention import attention
+from fedunlearn.evidence.membership import membership_auc
+from fedunlearn.evidence.observation import Observed, frozen_head, observe
+from fedunlearn.exhibits import exhibits
+from fedunlearn.experiment.rows import Figures
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import Hardware
+from fedunlearn.randomness import stream
+from fedunlearn.receipt import Receipt
+from fedunlearn.request import Request
+from fedunlearn.scoring import marker_figures, weighted_f1
+from fedunlearn.settings import Runtime
+from fedunlearn.store.federation import Federation, Split
+from fedunlearn.weights import Weights, is_finite
+
+MOST_RETAINED = 2048
+EXHIBITS = 32
+
+
+class Jury:
+    """A class that the request retires is left out of every model's accuracy."""
+
+    def __init__(self, federation: Federation, request: Request, split: Split, runtime: Runtime):
+        state = federation.state
+        assert state.model is not None
+        self._federation, self._request, self._split = federation, request, split
+        self._original = federation.checkpoints.load(state.model)
+        self._model = Classifier.build(state.blueprint, Hardware.choose(runtime))
+        self._original_head = frozen_head(self._model.copy().load(self._original))
+        self._gone = [] if request.label is None else [request.label]
+        self._forget = federation.site(request.client).forget_set(request)
+
+    def on_original(self) -> Figures:
+        seconds = sum(trained.seconds for trained in self._federation.state.rounds)
+        return self._measured(self._original) | {"seconds": seconds}
+
+    def on_candidate(self, weights: Weights, receipt: Receipt) -> Figures:
+        figures: Figures = self._measured(weights) if is_finite(weights) else {"diverged": True}
+        found = receipt.forget_set
+        if erased := found and (found.of_class or found.of_trait):
+            figures["refreshed"] = erased.label_rate.refreshed
+        if receipt.audit:
+            tests = [test for part in receipt.audit.tests.values() for test in part]
+            figures["flagged"] = [t.name for t in tests if t.outcome in ("failed", "overshot")]
+            figures["audit"] = receipt.audit.metrics
+        outcome = {"verdict": receipt.verdict, "status": receipt.status}
+        return figures | outcome | {"seconds": receipt.seconds.unlearning}
+
+    def _measured(self, weights: Weights) -> Figures:
+        model, held_out = self._model.load(weights), self._federation.split(self._split)
+        forget, retain, seen = (observe(model, r) for r in (self._forget, self._retain, held_out))
+        if not np.isfinite(seen.logits).all():
+            return {"diverged": True}
+        unseen = seen[~held_out.having(self._gone)]
+        figures: Figures = {"retain_accuracy": _rate(retain), "forget_accuracy": _rate(forget)}
+        if len(unseen):
+            figures["accuracy"] = _rate(unseen)
+            figures["f1"] = weighted_f1(unseen.labels, unseen.predictions)
+        if len(forget) and len(retain) and len(unseen):
+            figures["mia_rate"] = attacks.mia_success_rate(forget, retain, unseen)
+        own = forget[forget.records.having(held_out.classes)]
+        if auc := membership_auc(own.records, own.margins, held_out, seen.margins):
+            figures["membership_auc"] = auc.value
+        if self._split == "test" and (maps := attention(model, self._exhibits)):
+            figures["attention"] = np.mean(maps.maps, axis=0).round().astype(int).tolist()
+        if len(of_class := seen[held_out.having(self._gone)]):
+            return figures | self._of_class(model, of_class)
+        return figures | marker_figures(model, self._federation.state, held_out)
+
+    def _of_class(self, model: Classifier, seen: Observed) -> Figures:
+        restored = self._original_head(seen.features).argmax(axis=1) == seen.labels
+        figures = {"class_recall": _rate(seen), "original_head": float(restored.mean())}
+        if len((reference := self._federation.split("reference")).classes) > 1:
+            figures["probe"] = float(attacks.probe(observe(model, reference), seen).mean())
+        return figures
+
+    @cached_property
+    def _exhibits(self) -> Records:
+        return exhibits(self._federation, self._request, EXHIBITS)
+
+    @cached_property
+    def _retain(self) -> Records:
+        """A sample of everybody's retained records."""
+        request, rng = self._request, stream(self._federation.state.settings.seed, "retain")
+        parts = [
+            site.retained(
+                retired=self._gone, trial=request if site.name == request.client else None
+            )
+            for site in map(self._federation.site, self._federation.state.clients)
+        ]
+        share = MOST_RETAINED / max(1, sum(map(len, parts)))
+        return sum((p.sample(round(share * len(p)), rng) for p in parts), self._forget[:0])
+
+
+def _rate(seen: Observed) -> float | None:
+    return float(seen.correct.mean()) if len(seen) else None
