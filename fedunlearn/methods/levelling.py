@@ -10,11 +10,12 @@ from fedunlearn.evidence.findings import LEVEL, Interval
 from fedunlearn.evidence.membership import membership_auc
 from fedunlearn.evidence.observation import Observed, observe
 from fedunlearn.evidence.survey import Survey
+from fedunlearn.methods.matching import matched_margins
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor
 from fedunlearn.training import log_odds
 
-SHORTEST, FIRST, LONGEST = 0.1, 0.6, 6.0
+SHORTEST, FIRST, LONGEST = 0.1, 0.6, 12.0
 """Step lengths, in the log-odds that the records' labels lose on average."""
 MOST_TRIES = 5
 CLOSE_ENOUGH = 0.008
@@ -23,32 +24,26 @@ MOST_MEASURED = 1024
 
 
 def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Generator) -> None:
-    """Lower the records' log-odds against those of other records of the same classes.
+    """Take one step, and let it grow until the membership AUC is a retrained model's.
 
-    The difference of the two gradients leaves out what a class has in common, and keeps what is
-    particular to these records. The step grows until their membership AUC is near 0.5. If their
-    lead cannot be measured, it stays short: a long one would only make them stand out.
+    If the records' lead cannot be measured, it stays short: a long one would make them stand out.
     """
-    records = survey.forget.records[~survey.erase]
-    anchors = survey.anchors.records
-    anchors = anchors[anchors.having(set(records.labels))].sample(MOST_ANCHORS, rng)
-    shares = np.bincount(records.labels) / len(records)
-    weights = shares[anchors.labels] / np.bincount(anchors.labels)[anchors.labels]
-    own = _gradient(model, editor, records, np.full(len(records), 1 / len(records)))
-    others = _gradient(model, editor, anchors, weights)
-    direction = editor.direction([a - b for a, b in zip(own, others, strict=True)])
-
-    judged = survey.forget[survey.comparable]
-    judged = judged[rng.permutation(len(judged))[:MOST_MEASURED]]
+    direction = _direction(model, editor, survey, rng)
+    rows = rng.permutation(np.flatnonzero(survey.comparable))[:MOST_MEASURED]
+    judged = survey.forget[rows]
     unseen = survey.unseen[survey.unseen.records.having(set(judged.labels))]
-    start = _auc(judged, unseen)
-    wanted = _excess(start) if start else 0.0
+
+    def auc(margins: Floats, others: Observed = unseen) -> Interval | None:
+        return membership_auc(judged.records, margins, others.records, others.margins)
+
+    start, matched = auc(judged.margins), auc(matched_margins(survey)[rows])
+    wanted = _excess(start, matched) if start and matched else 0.0
     length = FIRST if wanted > CLOSE_ENOUGH else SHORTEST
     editor.move(direction, length)
     if start is None or wanted <= CLOSE_ENOUGH:
         return
     for _ in range(MOST_TRIES):
-        now = _auc(observe(model, judged.records), observe(model, unseen.records)) or start
+        now = auc(observe(model, judged.records).margins, observe(model, unseen.records)) or start
         fallen = start.value - now.value
         # The AUC falls about in proportion to the step, so the secant says how far to go.
         better = float(np.clip(length * wanted / max(fallen, wanted / 3), SHORTEST, LONGEST))
@@ -58,14 +53,31 @@ def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Gene
         length = better
 
 
-def _auc(own: Observed, unseen: Observed) -> Interval | None:
-    return membership_auc(own.records, own.margins, unseen.records, unseen.margins)
-
-
-def _excess(auc: Interval) -> float:
-    """How far the AUC should fall. Chasing the part that may be chance would overshoot."""
+def _excess(auc: Interval, matched: Interval) -> float:
+    """How far the AUC should fall. Chasing a lead that may be chance would overshoot."""
     lead, error = auc.value - 0.5, (auc.value - auc.low) / errors_wide(LEVEL)
-    return float(lead - (min(error, lead / 3) if auc.low > 0.5 else 1.5 * error))
+    if auc.low <= 0.5:
+        return lead - 1.5 * error
+    # Records that are easier than the retained ones would lead in a retrained model too.
+    return lead - float(np.clip(matched.value - 0.5, -error / 2, min(error, lead / 3)))
+
+
+def _direction(
+    model: Classifier, editor: Editor, survey: Survey, rng: np.random.Generator
+) -> list[Tensor]:
+    """Lower the records' log-odds against those of other records of the same classes.
+
+    The difference of the two gradients leaves out what a class has in common, and keeps what is
+    particular to these records.
+    """
+    records = survey.forget.records[~survey.erase]
+    anchors = survey.anchors.records
+    anchors = anchors[anchors.having(set(records.labels))].sample(MOST_ANCHORS, rng)
+    shares = np.bincount(records.labels) / len(records)
+    weights = shares[anchors.labels] / np.bincount(anchors.labels)[anchors.labels]
+    own = _gradient(model, editor, records, np.full(len(records), 1 / len(records)))
+    others = _gradient(model, editor, anchors, weights)
+    return editor.direction([a - b for a, b in zip(own, others, strict=True)])
 
 
 def _gradient(model: Classifier, editor: Editor, records: Records, weights: Floats) -> list[Tensor]:

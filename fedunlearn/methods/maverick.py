@@ -12,6 +12,7 @@ The idea is the paper's: on the requester alone, pull f(x) toward f(x + delta). 
 """
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from fedunlearn.evidence.observation import Observed, features_and_logits, obser
 from fedunlearn.evidence.refresh import always_refreshed
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.methods.levelling import level
-from fedunlearn.methods.stand_ins import stand_ins
+from fedunlearn.methods.stand_ins import StandIns, stand_ins
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor, close_outputs, editing
@@ -39,6 +40,7 @@ MOST_CHECKED = 256
 MOST_ERASED = 1024
 CLASS_AIM, TRAIT_AIM = -4.0, -8.0
 """The label's log-odds that a step aims for. Later rounds undo part of a trait's fall."""
+Change = Literal["masking", "stand-ins", "refresh", "anchors", "covariance", "closing", "sorting"]
 
 
 class Settings(Section):
@@ -54,69 +56,71 @@ class Settings(Section):
     feature_weight: float = Field(1, ge=0)
     sigma: float | None = Field(None, ge=0)
     draws: int = Field(2, ge=1)
+    without: Change | None = None
+    """Takes one of the changes back, for an ablation."""
 
 
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
     survey = task.survey
+    if settings.without == "sorting":
+        survey = replace(survey, of_trait=~survey.of_class)
     ordinary = survey.forget.records[~survey.erase]
-    anchors = survey.others
-    if len(anchors) < 2 and survey.erase.any():
+    if len(survey.others) < 2 and survey.erase.any():
         raise ValueError("too few images remain to anchor the model on; use retrain")
-    protected = (survey.anchors.records + ordinary.sample(MOST_POOLED, rng)) or anchors.records
-    with editing(model, protected.sample(MOST_PROTECTED, rng)) as editor:
+    protected = survey.anchors.records + ordinary.sample(MOST_POOLED, rng)
+    protected = (protected or survey.others.records).sample(MOST_PROTECTED, rng)
+    with editing(model, protected[:0] if settings.without == "covariance" else protected) as editor:
         if survey.erase.any():
-            _erase(model, editor, survey, anchors, settings, rng)
+            _erase(model, editor, survey, settings, rng)
         if len(ordinary) and settings.step:
             level(model, editor, survey, rng)
-    close_outputs(model, survey.leaving)
+    if settings.without != "closing":
+        close_outputs(model, survey.leaving)
 
 
 def _erase(
-    model: Classifier,
-    editor: Editor,
-    survey: Survey,
-    anchors: Observed,
-    settings: Settings,
-    rng: np.random.Generator,
+    model: Classifier, editor: Editor, survey: Survey, settings: Settings, rng: np.random.Generator
 ) -> None:
     examples = survey.reference[survey.reference.records.having(survey.leaving)]
-    seen = survey.forget[survey.erase] + examples
+    seen, anchors, without = survey.forget[survey.erase] + examples, survey.others, settings.without
     seen = seen[rng.permutation(len(seen))[:MOST_ERASED]]
     # A quarter is never stepped on, so it loses its label only if new images would as well.
     worked = seen[min(len(seen) // 4, MOST_CHECKED // 2) :]
     hosts = anchors[~anchors.records.having(seen.records.classes)] or anchors
     original, twin = model.copy(), always_refreshed(model, anchors.records, rng)
-    instead = stand_ins(original, worked, hosts, survey.gone, rng)
+    instead = StandIns(worked.records, {})
+    if without != "stand-ins":
+        instead = stand_ins(original, worked, hosts, survey.gone, rng)
     sigma = _calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
     scale = max(float(anchors.features.var(axis=0).sum()), 1e-12)
     # A trait needs a margin against later rounds. A class has one: its output is closed.
     enough, aim = (-1.0, TRAIT_AIM) if survey.of_trait.any() else (0.0, CLASS_AIM)
+    masks, anchored, pulls = (without != part for part in ("masking", "anchors", "stand-ins"))
     calm = 0
     for step in range(settings.most_steps):
         rows = rng.permutation(len(worked))[: settings.batch_size]
-        batch, kept = (
-            worked.records[rows],
-            anchors[rng.permutation(len(anchors))[: settings.anchors]],
-        )
+        batch = worked.records[rows]
+        kept = anchors[rng.permutation(len(anchors))[: settings.anchors]]
         sources, targets = _with_grafts(batch, instead.images[rows], instead.grafts, hosts, rng)
         x, others = model.inputs(sources.images), model.inputs(kept.records.images)
         features, logits = features_and_logits(model, torch.cat([x, others]))
         banned, own = _banned(model, sources, survey.gone), slice(len(batch))
-        again = twin(x[own], others)
+        again = logits[own] if without == "refresh" else twin(x[own], others)
         odds = torch.cat([log_odds(z, batch.labels, banned[own]) for z in (logits[own], again)])
         may_stop = step >= settings.least_steps and odds.max() < enough
         if may_stop and _is_erased(model, seen.records[:MOST_CHECKED], enough):
             return
-        wanted, target = _targets(original, targets, banned, sigma, settings.draws, rng)
+        wanted, target = _targets(original, targets, banned & masks, sigma, settings.draws, rng)
         before = model.tensor(kept.logits).float()
         before[:, survey.leaving] = -torch.inf
         gaps = (features - torch.cat([wanted, model.tensor(kept.features)])).square().sum(dim=1)
-        apart = gaps[: len(x)].mean() + gaps[len(x) :].mean()
+        apart = pulls * gaps[: len(x)].mean() + anchored * gaps[len(x) :].mean()
+        moved = anchored * divergence(logits[len(x) :], before.softmax(dim=1))
         loss = (
-            functional.softplus(odds - aim).mean()
+            masks * functional.softplus(odds - aim).mean()
             + settings.target_weight * divergence(logits[: len(x)], target)
             + settings.feature_weight * apart / scale
-            + settings.anchor_weight * divergence(logits[len(x) :], before.softmax(dim=1))
+            + settings.anchor_weight * moved
         )
         # Part of the loss cannot be removed, so near the end a full step would overshoot.
         calm += bool(odds.max() < enough)

@@ -22,6 +22,7 @@ CLOSED = -30.0
 
 class Editor:
     def __init__(self, model: Classifier, layers: Sequence[Layer], protected: Records) -> None:
+        """With no images to protect, steps follow the plain gradient."""
         self.layers = layers
         self.weights: list[Tensor] = [layer.weight for layer in layers]
         dtype = torch.bfloat16 if model.hardware.bfloat16 else torch.float32
@@ -34,7 +35,7 @@ class Editor:
         """Return the step that, to first order, lowers the gradient's loss by 1."""
         steps = []
         for layer, part, inverse in zip(self.layers, gradient, self.inverses, strict=True):
-            inputs = 1 if isinstance(layer, nn.Conv2d) else -1
+            inputs = _input_axis(layer)
             step = part.movedim(inputs, -1).to(inverse.dtype) @ inverse
             steps.append(step.movedim(-1, inputs).float())
         slope = torch.stack([(s * g).sum() for s, g in zip(steps, gradient, strict=True)]).sum()
@@ -95,7 +96,13 @@ def _covariances(model: Classifier, layers: Sequence[Layer], records: Records) -
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(add))
         model.logits(records)
-    return [sums[layer] for layer in layers]
+    sizes = (layer.weight.shape[_input_axis(layer)] for layer in layers)
+    blanks = (torch.eye(size, device=model.hardware.device) for size in sizes)
+    return [sums.get(layer, blank) for layer, blank in zip(layers, blanks, strict=True)]
+
+
+def _input_axis(layer: Layer) -> int:
+    return 1 if isinstance(layer, nn.Conv2d) else -1
 
 
 def _inverse(covariance: Tensor) -> Tensor:
