@@ -42,7 +42,7 @@ def case(lab: Lab) -> Row:
 
 def main() -> None:
     lab = Lab.from_arguments("deployed", __doc__)
-    rows = lab.run({"Three sites": partial(case, lab)}, at_once=1)
+    rows = lab.run({"Three sites": partial(case, lab)})
     print_table(rows, ["round", "records", "withdrawal", "status"])
 
 

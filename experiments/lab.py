@@ -2,14 +2,12 @@
 
 import argparse
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,27 +109,19 @@ class Lab:
         with tempfile.TemporaryDirectory(dir=self.work) as folder:
             yield clone(federation, Path(folder))
 
-    def run(self, cases: Mapping[str, Callable[[], Row]], *, at_once: int = 2) -> dict[str, Row]:
-        """Two cases run side by side, unless they are timed: starting Flower uses one core."""
-        if at_once > 1:
-            os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would block the other case
+    def run(self, cases: Mapping[str, Callable[[], Row]]) -> dict[str, Row]:
+        """Run the cases that have no row yet."""
         file = RESULTS / f"{self.name}.json"
-        rows: dict[str, Row] = json.loads(file.read_text()) if file.exists() else {}
-        with ThreadPoolExecutor(at_once) as pool:
-            wanted = (name for name in cases if name not in rows and re.search(self.only, name))
-            running = {pool.submit(cases[name]): name for name in wanted}
-            for finished in as_completed(running):
-                if finished.exception():
-                    pool.shutdown(cancel_futures=True)
-                rows[running[finished]] = finished.result() | {
-                    "hardware": processor(),
-                    "commit": commit(),
-                }
-                RESULTS.mkdir(exist_ok=True)
-                file.write_text(
-                    json.dumps({n: rows[n] for n in cases if n in rows}, indent=1) + "\n"
-                )
-        return {name: rows[name] for name in cases if name in rows}
+
+        def finished() -> dict[str, Row]:
+            rows = json.loads(file.read_text()) if file.exists() else {}
+            return {name: rows[name] for name in cases if name in rows}
+
+        for name, case in cases.items():
+            if name not in finished() and re.search(self.only, name):
+                row = case() | {"hardware": processor(), "commit": commit()}
+                file.write_text(json.dumps(finished() | {name: row}, indent=1) + "\n")
+        return finished()
 
 
 def clone(federation: Path, target: Path) -> Path:
@@ -152,7 +142,7 @@ def print_table(rows: dict[str, Row], columns: list[str]) -> None:
             return " / ".join(map(cell, value))
         return f"{value:.1f}" if isinstance(value, float) else "" if value is None else str(value)
 
-    print(f"| Case | {' | '.join(c.replace('_', ' ').capitalize() for c in columns)} |")
+    print(f"\n| Case | {' | '.join(c.replace('_', ' ').capitalize() for c in columns)} |")
     print("|---" * (len(columns) + 1) + "|")
     for name, row in rows.items():
         print(f"| {name} | {' | '.join(cell(row.get(column)) for column in columns)} |")

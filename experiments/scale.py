@@ -46,7 +46,7 @@ def case(lab: Lab, copies: int) -> Row:
 def main() -> None:
     lab = Lab.from_arguments("scale", __doc__)
     cases = {f"{11_959 * copies:,} images": partial(case, lab, copies) for copies in (1, 10)}
-    print_table(lab.run(cases, at_once=1), ["loading", "first_round", "unlearning"])
+    print_table(lab.run(cases), ["loading", "first_round", "unlearning"])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ peak of all processes' proportional set sizes together, so a shared library coun
 
 import contextlib
 import json
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import joblib
 import numpy as np
 import psutil
 
-from experiments import audits, federations
+from experiments import federations
 from experiments.lab import Lab, Row, fedunlearn, forget, print_table
 
 STOCK = Path(__file__).parent / "stock"
@@ -40,13 +41,13 @@ def measured(case: Callable[[], Row]) -> Row:
 
 
 def ours(lab: Lab) -> Row:
-    status = json.loads(fedunlearn("status", federations.with_paper_marker(lab, 0.4, 0), "--json"))
+    status = json.loads(fedunlearn("status", federations.with_paper_marker(lab), "--json"))
     seconds = np.median([trained["seconds"] for trained in status["rounds"][1:]])
     return {"seconds": float(seconds), "test_accuracy": 100 * status["test"]["accuracy"]}
 
 
 def stock(lab: Lab, cpus: int, rounds: int) -> Row:
-    result, federation = lab.work / "stock.json", federations.with_paper_marker(lab, 0.4, 0)
+    result, federation = lab.work / "stock.json", federations.with_paper_marker(lab)
     flags = ["--run-config", f"federation='{federation}' rounds={rounds} result='{result}'"]
     flags += ["--federation-config", f"num-supernodes=10 client-resources-num-cpus={cpus}"]
     fedunlearn("isolate", "flwr", "run", STOCK, "--stream", *flags)
@@ -57,41 +58,36 @@ def stock(lab: Lab, cpus: int, rounds: int) -> Row:
     }
 
 
-def unlearning(lab: Lab, share: float, seed: int) -> Row:
-    with lab.scratch(federations.with_paper_marker(lab, share, seed)) as directory:
-        request = (
-            federations.marked_records(directory) if share < 0.5 else ["--client=client-0", "--all"]
-        )
-        started = time.perf_counter()
-        seconds = forget(directory, *request)["seconds"]
-    whole = time.perf_counter() - started
-    return {"seconds": seconds["unlearning"], "evidence": seconds["evidence"], "command": whole}
+def request(lab: Lab, method: str) -> Row:
+    with lab.scratch(federations.with_paper_marker(lab)) as directory:
+        flags, started = federations.marked_records(directory), time.perf_counter()
+        seconds = forget(directory, *flags, f"--method={method}")["seconds"]
+        whole = time.perf_counter() - started
+    return {"seconds": whole, "unlearning": seconds["unlearning"], "evidence": seconds["evidence"]}
 
 
-def retraining(lab: Lab) -> Row:
-    """The audit's reference is a retraining; `retrain` takes it over, with the time it took."""
-    with lab.scratch(audits.audited(lab, "Marker")) as directory:
-        receipt = forget(directory, *federations.marked_records(directory), "--method=retrain")
-        test = json.loads(fedunlearn("status", directory, "--json"))["test"]
-    return {
-        "seconds": receipt["seconds"]["unlearning"],
-        "test_accuracy": 100 * test["accuracy"],
-        "marker_success": 100 * test["marker_success"],
-    }
+def crowd(lab: Lab, clients: int) -> Row:
+    with tempfile.TemporaryDirectory(dir=lab.work) as directory:
+        flags = ["--dataset", lab.data / "bloodmnist.npz", "--clients", clients, "--rounds", 2]
+        fedunlearn("train", directory, *flags)
+        status = json.loads(fedunlearn("status", directory, "--json"))
+    return {"seconds": status["rounds"][-1]["seconds"]}
 
 
 def main() -> None:
     lab = Lab.from_arguments("speed", __doc__)
     cases = {
         "A round: fedunlearn": partial(ours, lab),
-        "A round: stock Flower, all cores a client": partial(stock, lab, joblib.cpu_count(), 3),
-        "A round: stock Flower, 1 core a client": partial(stock, lab, 1, 20),
-        "Retraining without the marked records": partial(retraining, lab),
-        "Unlearning the marked records": partial(unlearning, lab, 0.4, 0),
-        "Unlearning a whole client": partial(unlearning, lab, 0.6, 1),
+        "A round: stock Flower, 1 core a client": partial(stock, lab, 1, 3),
+        "A round: stock Flower, all cores a client": partial(stock, lab, joblib.cpu_count(), 2),
+        "Twenty rounds of stock Flower": partial(stock, lab, 1, 20),
+        "forget": partial(request, lab, "maverick"),
+        "forget --method retrain": partial(request, lab, "retrain"),
+        "A round of 10 clients": partial(crowd, lab, 10),
+        "A round of 100 clients": partial(crowd, lab, 100),
     }
-    rows = lab.run({name: partial(measured, case) for name, case in cases.items()}, at_once=1)
-    print_table(rows, ["seconds", "test_accuracy", "evidence", "command", "peak_gb"])
+    rows = lab.run({name: partial(measured, case) for name, case in cases.items()})
+    print_table(rows, ["seconds", "test_accuracy", "unlearning", "evidence", "peak_gb"])
 
 
 if __name__ == "__main__":

@@ -3,14 +3,20 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from fedunlearn.central.bench import Bench
+from fedunlearn.central.settings import Central
+from fedunlearn.configuration import parse, split_off
 from fedunlearn.experiment.grid import read_grid
-from fedunlearn.methods import find_method
+from fedunlearn.experiment.jury import Jury
+from fedunlearn.job import Plan
+from fedunlearn.settings import Guard, Settings
 
+SHIPPED = Path(__file__).parent.parent / "experiments"
 CENTRAL = """
 title: A | grid
 seeds: [0, 1]
@@ -80,6 +86,42 @@ methods: [maverick, retrain]
     assert (rows_in(tmp_path), cli.grid.sent) == (rows, [])
 
 
+FEDERATED = """
+mode: federated
+settings: {clients: 2, rounds: 2, model: {name: "tests.networks:small"}}
+scenarios:
+  class: {request: {client: client-1, class: 7}}
+  few: {request: {sample: 12}}
+methods:
+  - retrain
+  - {method: fedquit, scenarios: class, audit: true, options: {audit: {relearning-rounds: 1}}}
+  - {method: fedquit, scenarios: few, settings: {lr: 0}}
+metrics: [retain-accuracy, class-recall, mia-rate, attention]
+published:
+  digits, class, retrain: {class-recall: none at all}
+"""
+
+
+def test_a_federated_grid_retrains_once_and_measures_each_model(cli, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Jury, "on_candidate", Mock(side_effect=KeyboardInterrupt))
+        run(cli, tmp_path, FEDERATED, code=130)
+    # Two clients train twice, retrain twice for each request, and relearn once.
+    assert [kind for _, kind in cli.grid.sent].count("train") == 2 * (2 + 2 * 2 + 1)
+    cli.grid.sent.clear()
+    run(cli, tmp_path, FEDERATED)
+    assert not cli.grid.sent
+
+    figures = {(row["scenario"], row["name"]): row["figures"] for row in rows_in(tmp_path)}
+    for metric in ("retain_accuracy", "forget_accuracy", "mia_rate", "attention"):
+        assert figures["few", "fedquit"][metric] == figures["few", "original"][metric]
+    assert figures["class", "retrain"]["class_recall"] == 0
+    assert "flagged" in figures["class", "fedquit"]
+    assert (tmp_path / "out/grid.md").read_text().count("none at all") == 1
+    assert (tmp_path / "out/grid-1-attention.png").exists()
+    assert not list((tmp_path / "out/cache/candidates").iterdir())
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -87,6 +129,9 @@ methods: [maverick, retrain]
         ("methods: [neggrad, neggrad]", "two rows named"),
         ("methods: [neggrad, {method: sbs-sbc, settings: {tf: [0.2, 2]}}]", "method.tf"),
         ("methods: neggrad\ndatasets: [digits, absent.npz]", "no file"),
+        ("methods: neggrad\nmetrics: [acuracy]", "accuracy"),
+        ("methods: {method: neggrad, scenarios: absent}\nscenarios: {one: {}}", "one"),
+        ("methods: {method: neggrad, audit: true}", "needs mode: federated"),
         ("methods: maverick\nmode: federated", "give one of records"),
     ],
 )
@@ -95,9 +140,11 @@ def test_a_mistake_anywhere_in_a_grid_shows_before_any_training(text, cause, cli
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("table", range(1, 7))
-def test_each_table_of_the_thesis_has_a_valid_file(table):
-    grid = read_grid(Path(__file__).parent.parent / f"experiments/thesis-5.{table}.yaml", {})
-    for trial in grid.cells[0].trials:
-        find_method(trial.method, on_records=True).settings(trial.given)
-    assert len(grid.published) == (30 if table % 2 else 3)
+@pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.yaml")), ids=lambda file: file.stem)
+def test_each_shipped_grid_is_valid(file):
+    grid = read_grid(file, {})
+    for cell in grid.cells:
+        given = split_off(cell.given, "request.", "measure-on")[1]
+        assert parse(Settings if grid.mode == "federated" else Central, given)
+        for trial in cell.trials:
+            assert Plan.checked(trial.method, trial.given, Guard(), audit=trial.audit)

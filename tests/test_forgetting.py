@@ -1,5 +1,7 @@
 """What the methods do to a trained model, judged on the test split."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -30,6 +32,7 @@ def test_a_marker_goes_and_stays_gone(withdraw, cli, marked):
         cli("train", marked, "--rounds", rounds)
         after = cli.status(marked)["test"]
         assert after["marker_success"] <= 0.03
+        assert after["marked_accuracy"] >= 0.75 * after["accuracy"]
         assert after["accuracy"] >= before["accuracy"] - 0.025
 
 
@@ -65,6 +68,26 @@ def test_ordinary_records_keep_their_labels_and_earn_no_claim(count, cli, marked
     if count > 5:
         figures = receipt["forget_set"]["ordinary"]
         assert figures["accuracy"]["after"] >= figures["unseen_accuracy"]["after"] - 0.03
+
+
+def test_a_marker_is_only_redirected_without_stand_ins(cli, marked, tmp_path):
+    other = shutil.copytree(marked, tmp_path / "other")
+    cli.forget(marked, "client-0", "--records", marked_ids(marked))
+    flags = sets("method.without=stand-ins", "guard.budget=100")
+    cli.forget(other, "client-0", "--records", marked_ids(other), *flags)
+    redirected, removed = (cli.status(f)["test"]["marked_accuracy"] for f in (other, marked))
+    assert redirected < removed - 0.05
+
+
+def test_a_visible_lead_is_taken_back_without_overshooting(cli, tmp_path):
+    by_heart = sets("scenario.records=120", "training.epochs=5", "clients=2", "rounds=5")
+    cli("train", tmp_path / "f", *by_heart)
+    ids = id_file(tmp_path, ids_at(tmp_path / "f", "client-0")[:50])
+    receipt = cli.forget(tmp_path / "f", "client-0", "--records", ids, *sets("guard.budget=100"))
+    auc = receipt["forget_set"]["ordinary"]["membership_auc"]
+    assert auc["before"]["low"] > 0.5
+    assert auc["after"]["value"] == pytest.approx(0.5, abs=0.07)
+    assert receipt["verdict"] == "inconclusive"
 
 
 def test_a_refused_request_stays_open_for_another_method(cli, marked):

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fedunlearn.processes.isolation import free_port
 from fedunlearn.store.federation import Federation
 from tests.conftest import id_file, model_of, sets
 
@@ -43,8 +45,12 @@ def offline():
 
 
 @contextlib.contextmanager
-def started(*arguments, under=()):
-    command = [*offline(), *under, COMMAND, *map(str, arguments)]
+def started(*arguments, under=(), beside=None):
+    """`beside` is an earlier command, whose loopback this one shares."""
+    network = offline()
+    if beside and network:
+        network = ["nsenter", "--preserve-credentials", "-U", "-n", "-t", str(beside.pid)]
+    command = [*network, *under, COMMAND, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
         try:
@@ -137,6 +143,32 @@ def test_a_request_survives_a_killed_command_and_a_killed_server(tiny):
 
     receipt = json.loads(run(*request)[0])
     assert (receipt["request"], receipt["status"]) == (still_open.id, "applied")
+
+
+@pytest.mark.slow
+def test_a_simulation_runs_on_the_users_ray_cluster(cli, tiny, tmp_path):
+    alone = shutil.copytree(tiny, tmp_path / "alone")
+    cli("train", alone, "--rounds", 4)
+    port = free_port()
+    head = ["--head", "--block", f"--port={port}", "--num-cpus=2", "--include-dashboard=false"]
+    with started("isolate", "ray", "start", *head) as cluster:
+        assert any("Ray runtime started" in line for line in cluster.stdout)
+        joining = sets(f"runtime.ray-address=127.0.0.1:{port}")
+        with started("train", tiny, "--rounds", 4, *joining, beside=cluster) as process:
+            own = [child.name() for child in wait_for("Training 3/4", process)]
+            theirs = [child.name() for child in psutil.Process(cluster.pid).children(True)]
+            assert process.wait(PATIENCE) == 0
+        assert cluster.poll() is None
+    assert "raylet" not in own
+    assert sum(name.startswith("ray::ClientApp") for name in theirs) == 2
+    assert model_of(tiny) == model_of(alone)
+
+
+def test_a_ray_cluster_that_is_not_there_is_refused(cli, tiny):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = sets(f"runtime.ray-address=127.0.0.1:{closed.getsockname()[1]}")
+        assert "No Ray cluster answers" in cli("train", tiny, "--rounds", 3, *address, code=2).err
 
 
 def flwr_run(run_config, *, code):
