@@ -1,5 +1,6 @@
 """What `forget` does with default settings, measured on the test split with plain torchvision."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def in_a_row(lab: Lab) -> Row:
 
     with lab.scratch(federations.with_paper_marker(lab)) as directory:
         ordinary = partial(federations.ordinary_records, directory)
-        requests = {
+        requests: dict[str, Callable[[], list[object]]] = {
             "Marked records": partial(federations.marked_records, directory),
             "5 records": partial(ordinary, "client-1", 5),
             "200 records": partial(ordinary, "client-2", 200),

@@ -2,8 +2,12 @@
 
 import hashlib
 import json
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
+
+Figures = dict[str, Any]
+"""What was measured on one model, by name."""
 
 
 class Document(BaseModel):

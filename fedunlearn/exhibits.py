@@ -15,7 +15,7 @@ def exhibits(federation: Federation, request: Request, count: int = 4) -> Record
     marker = state.settings.scenario.marker
 
     def first(wanted: np.ndarray) -> Records:
-        return test[np.argsort(~wanted, kind="stable")[:count]]
+        return (test[wanted] or test)[:count]
 
     if request.label is not None:
         return first(test.labels == request.label)

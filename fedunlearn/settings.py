@@ -1,6 +1,7 @@
 """Every setting of a federation, declared once. A method's settings stand beside the method."""
 
 import re
+from collections.abc import Sized
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -225,3 +226,9 @@ class Blueprint(Section):
     classes: int
     image_size: int
     seed: int
+
+    @classmethod
+    def of(cls, model: Model, classes: Sized, image_size: int, seed: int) -> Self:
+        return cls(
+            architecture=model.architecture, classes=len(classes), image_size=image_size, seed=seed
+        )

@@ -3,16 +3,16 @@
 import time
 from dataclasses import dataclass, replace
 
-from fedunlearn.errors import Failure
 from fedunlearn.flower.messages import MeasureOrder, RequestReply
 from fedunlearn.flower.routing import route_measurement
 from fedunlearn.job import Forget
 from fedunlearn.methods import find_method
-from fedunlearn.progress import Notice, Progress
+from fedunlearn.progress import Progress
 from fedunlearn.receipt import Audit, Traffic
 from fedunlearn.weights import Weights, is_finite
-from server.archive import archive_for
+from server.archive import FederationArchive
 from server.audit import run_audit
+from server.retrainings import retrainings_for
 from server.review import Review, review
 from server.run import Run
 from strategies import answer_for
@@ -46,7 +46,8 @@ def attempt(run: Run, step: Forget) -> Attempt:
         weights=run.current_weights(),
         model=run.model,
         reference=run.federation.split("reference"),
-        archive=archive_for(run.federation, step),
+        archive=FederationArchive(run.federation),
+        retrainings=retrainings_for(run.federation, step),
         report=run.report,
     )
     candidate = _candidate(run, assignment, step)
@@ -76,12 +77,8 @@ def _candidate(run: Run, assignment: Assignment, step: Forget) -> Candidate:
 def _measure(run: Run, assignment: Assignment, candidate: Candidate) -> RequestReply | None:
     """Ask the requester to judge a candidate that it did not make."""
     order = MeasureOrder(**assignment.order)
-    try:
+    with assignment.excusing_the_requester("measured"):
         return route_measurement(
             run.link, order, assignment.weights, candidate.weights, assignment.reference
         )
-    except Failure as problem:
-        if not assignment.method.unattended:
-            raise
-        run.report(Notice(text=f"The forget set could not be measured: {problem}"))
-        return None
+    return None

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedunlearn.errors import Failure
 from fedunlearn.evidence.findings import AuditFindings, Finding, overall
 from fedunlearn.flower.messages import AuditOrder
 from fedunlearn.flower.routing import route_audit
-from fedunlearn.progress import Notice
 from fedunlearn.receipt import Audit
 from fedunlearn.scoring import recall, score
 from fedunlearn.settings import Auditing
@@ -70,13 +68,9 @@ def _ask_requester(
     run: Run, assignment: Assignment, models: Mapping[str, Weights]
 ) -> AuditFindings:
     order = AuditOrder(**assignment.order)
-    try:
+    with assignment.excusing_the_requester("audited"):
         return route_audit(run.link, order, models, assignment.reference)
-    except Failure as problem:
-        if not assignment.method.unattended:
-            raise
-        run.report(Notice(text=f"The forget set could not be audited: {problem}"))
-        return AuditFindings(conclusions=[ABSENT], tests={}, metrics={})
+    return AuditFindings(conclusions=[ABSENT], tests={}, metrics={})
 
 
 def _server_metrics(

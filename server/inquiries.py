@@ -91,9 +91,7 @@ def _inquiry(run: Run, client: str, receipts: list[Receipt]) -> Inquiry:
 
 def _to_approve(run: Run) -> list[Request]:
     """The operator has agreed to these already, by retiring the class at another site."""
-    state = run.state
-    gone = {request.label for request in state.requests.values() if state.is_applied(request.id)}
-    return [request for request in state.proposals if request.label in gone]
+    return [request for request in run.state.proposals if request.label in run.state.erased]
 
 
 def _to_revoke(run: Run) -> list[str]:

@@ -60,7 +60,6 @@ def review(
         if audit and (audit.tests or reply):
             # The cheap findings guess at what a retrained model would do. The audit has one.
             findings = audit.conclusions
-        applied = (r for r in state.requests.values() if state.is_applied(r.id))
         ruling = guard.rule(
             findings if finite else [guard.NOT_FINITE],
             labels=run.validation.labels,
@@ -68,7 +67,7 @@ def review(
             correct=after,
             classes=state.classes,
             gone=gone,
-            erased=sorted(leaving | {r.label for r in applied if r.label is not None}),
+            erased=sorted(leaving | state.erased),
             budget=settings.budget,
         )
     reasons, seconds = ruling.reasons + candidate.notes, time.perf_counter() - started

@@ -4,11 +4,11 @@ import time
 
 from fedunlearn.errors import Failure
 from fedunlearn.progress import Notice, Progress
-from fedunlearn.report.wording import percent
 from fedunlearn.store.events import Trained
-from server.archive import announce_disk_cost, store_updates
+from fedunlearn.units import percent
 from server.inbox import Inbox
 from server.run import Run
+from server.updates import announce_disk_cost, store_updates
 from strategies.fedavg import FedAvg
 
 

@@ -12,9 +12,9 @@ from fedunlearn.job import Forget, Job, Plan, Train
 from fedunlearn.methods import DEFAULT, PREFIX
 from fedunlearn.progress import Reporter
 from fedunlearn.simulation.founding import open_or_found
-from fedunlearn.store.creation import settings_for
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.index import UnknownRecords
+from fedunlearn.store.stored_settings import settings_for
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from fedunlearn.flower.seating import seat_enrolled
 from fedunlearn.job import Forget, Job, Serve
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Runtime
-from fedunlearn.store.federation import Busy, Federation
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.lock import Busy
 from server.inbox import Inbox
 from server.run import Run
 from server.steps import carry_out

@@ -1,6 +1,5 @@
 """Carries out a job, step by step."""
 
-import joblib
 from flwr.serverapp import Grid
 
 from fedunlearn.flower.link import MOST_AT_ONCE, Link
@@ -8,6 +7,7 @@ from fedunlearn.flower.seating import seat_simulated
 from fedunlearn.job import Collect, Forget, Job, Serve, Train
 from fedunlearn.progress import Issued, Reporter
 from fedunlearn.receipt import Receipt
+from fedunlearn.simulation.resources import Actors, this_machine
 from fedunlearn.store.federation import Federation
 from server.inbox import Inbox
 from server.requests import serve_request
@@ -19,7 +19,7 @@ def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> 
     """The caller holds the federation's lock."""
     nodes = seat_simulated(grid, federation.state.clients)
     # Two messages for each actor, so that none waits for the server.
-    actors = max(1, joblib.cpu_count() // job.runtime.cpus_per_client)
+    actors = Actors.on(this_machine(), job.runtime, busy=len(nodes)).count
     window = job.runtime.wave or (MOST_AT_ONCE if job.runtime.ray_address else 2 * actors)
     link = Link(
         grid,

@@ -1,16 +1,18 @@
 """What a strategy is given to answer a request, and what it hands back to the guard."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from fedunlearn.configuration import Given, S, parse
 from fedunlearn.data.records import Records
+from fedunlearn.errors import Failure
 from fedunlearn.flower.messages import RequestReply
 from fedunlearn.methods import PREFIX, Method
 from fedunlearn.methods.fedrecovery import Round
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.progress import Reporter
+from fedunlearn.progress import Notice, Reporter
 from fedunlearn.request import Request
 from fedunlearn.weights import Weights
 from strategies.roster import Roster
@@ -36,9 +38,13 @@ class Archive(Protocol):
 
     def updates(self) -> Iterator[Round]: ...
 
-    def retraining(self, reseed: int) -> Retraining | None: ...
 
-    def keep_retraining(self, reseed: int, retraining: Retraining) -> None: ...
+class Retrainings(Protocol):
+    """Each is known by what it adds to the federation's seed."""
+
+    def find(self, reseed: int) -> Retraining | None: ...
+
+    def keep(self, reseed: int, retraining: Retraining) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,23 @@ class Assignment:
     """The server's model, to load any weights into."""
     reference: Records
     archive: Archive
+    retrainings: Retrainings
     report: Reporter
 
     @property
     def order(self) -> dict[str, Any]:
         """The fields of a `RequestOrder` to the requester."""
         return self.roster.order_about(self.request, self.method.name)
+
+    @contextmanager
+    def excusing_the_requester(self, undone: str) -> Iterator[None]:
+        """A method that needs no requester goes on if that fails, and says what was left undone."""
+        try:
+            yield
+        except Failure as problem:
+            if not self.method.unattended:
+                raise
+            self.report(Notice(text=f"The forget set could not be {undone}: {problem}"))
 
     def settings_as(self, kind: type[S]) -> S:
         return parse(kind, self.settings, prefix=PREFIX)

@@ -14,9 +14,9 @@ def answer(assignment: Assignment) -> Candidate:
         forget=forget,
         retain=retain,
         reference=unseen,
-        gone=sorted({*roster.retired, *(set(forget.classes) - set(retain.classes))}),
+        gone=sorted({*roster.retired, *forget.classes_not_in(retain.classes)}),
         seed=roster.seed,
     )
-    model = task.solved_by(assignment.method, assignment.method.settings(assignment.settings))
+    model, _ = task.solved_by(assignment.method, assignment.method.settings(assignment.settings))
     note = "A centralized job did this, and read the records of every client."
     return Candidate(model.weights(), time.perf_counter() - started, notes=[note])

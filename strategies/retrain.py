@@ -23,7 +23,7 @@ def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
     roster = replace(assignment.roster, reseed=reseed)
     strategy, total = FedAvg(roster, like=assignment.weights), roster.state.round
     task = "Retraining with another seed" if reseed else "Retraining"
-    done = assignment.archive.retraining(reseed)
+    done = assignment.retrainings.find(reseed)
     if done is None:
         first = Classifier.build(roster.blueprint, Hardware(), assignment.archive.start()).weights()
         done = Retraining(first, round=0, seconds=0.0, notes=[])
@@ -33,6 +33,6 @@ def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
         weights = strategy.run_round(done.round + 1, done.weights)
         seconds = done.seconds + time.perf_counter() - started
         done = Retraining(weights, done.round + 1, seconds, done.notes + strategy.attendance.notes)
-        assignment.archive.keep_retraining(reseed, done)
+        assignment.retrainings.keep(reseed, done)
         assignment.report(Progress(task=task, done=done.round, total=total))
     return done

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedunlearn.simulation import resources
-from fedunlearn.store.federation import locked
+from fedunlearn.store.lock import locked
 from tests.conftest import snapshot
 
 

@@ -105,7 +105,7 @@ def loss_on(model, records):
 def solved(task, name, **settings):
     method = find_method(name)
     given = {f"method.{key.replace('_', '-')}": value for key, value in settings.items()}
-    return task.solved_by(method, method.settings(given))
+    return task.solved_by(method, method.settings(given))[0]
 
 
 @pytest.mark.parametrize(

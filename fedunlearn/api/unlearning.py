@@ -1,6 +1,5 @@
 """`fedunlearn.unlearn`."""
 
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -69,10 +68,7 @@ def unlearn(
     if not (task.retain or task.reference):
         raise BadInput("Give retain or unseen: other records have to hold the model steady.")
     checked = plain.records("validation", validation) or task.reference or task.retain
-    started = time.perf_counter()
-    candidate = task.solved_by(chosen, own)
-    candidate.hardware.wait()
-    seconds = time.perf_counter() - started
+    candidate, seconds = task.solved_by(chosen, own)
     findings = task.assessed(candidate, steered=chosen.steered)
     return guarded(plain, candidate, findings, checked, task.gone, limit, seconds)
 

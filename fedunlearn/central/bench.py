@@ -1,9 +1,7 @@
 """One data set with its two models, on which any number of methods can be tried and scored."""
 
-import time
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,20 +9,19 @@ from fedunlearn.central.fitting import Fitted, Trainer
 from fedunlearn.central.settings import Central
 from fedunlearn.central.splits import Splits
 from fedunlearn.configuration import Section
+from fedunlearn.documents import Figures
 from fedunlearn.evidence import attacks
 from fedunlearn.evidence.observation import Observed, observe
 from fedunlearn.methods import Method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.models.hardware import Hardware
-from fedunlearn.models.weights_file import read_weights
+from fedunlearn.models.weights_file import checked_start, read_weights
 from fedunlearn.progress import Reporter
 from fedunlearn.randomness import stream
 from fedunlearn.scoring import weighted_f1
 from fedunlearn.settings import Blueprint
 
 MOST_REFERENCE = 2500
-Figures = dict[str, Any]
 
 
 class Bench:
@@ -33,21 +30,15 @@ class Bench:
     def __init__(self, splits: Splits, settings: Central, cache: Path, report: Reporter) -> None:
         self.splits = splits
         self.settings = settings
-        self.blueprint = Blueprint(
-            architecture=settings.model.architecture,
-            classes=len(splits.classes),
-            image_size=splits.forget.image_shape[0],
-            seed=settings.seed,
-        )
+        size = splits.forget.image_shape[0]
+        self.blueprint = Blueprint.of(settings.model, splits.classes, size, settings.seed)
         # A method may fit itself to its reference records, so they cannot also score it.
         held = splits.validation.sample(len(splits.validation), stream(settings.seed, "reference"))
         cut = min(MOST_REFERENCE, len(held) // 2)
         self._reference, self._validation = held[:cut], held[cut:]
-        Classifier.build(self.blueprint, Hardware())
+        start = checked_start(self.blueprint, settings.model.weights)
         for given in filter(None, dict(settings.weights).values()):
             read_weights(Path(given), self.blueprint)
-        file = settings.model.weights
-        start = read_weights(Path(file), self.blueprint, any_head=True) if file else None
         self._trainer = Trainer(settings, self.blueprint, splits.classes, start, cache, report)
 
     @cached_property
@@ -67,7 +58,6 @@ class Bench:
     def unlearn(self, method: Method, settings: Section) -> tuple[Classifier, float]:
         """Return the unlearned model, and the seconds of all that the method did."""
         original, splits, seed = self.original.model, self.splits, self.settings.seed
-        started = time.perf_counter()
         task = Task(
             original,
             forget=splits.forget,
@@ -77,9 +67,7 @@ class Bench:
             seed=seed,
             augment=self.settings.augment,
         )
-        model = task.solved_by(method, settings)
-        model.hardware.wait()
-        return model, time.perf_counter() - started
+        return task.solved_by(method, settings)
 
     def figures(self, model: Classifier, seconds: float) -> Figures:
         """Figures on the test split, and under `validation` those to choose settings by.

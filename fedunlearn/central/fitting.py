@@ -12,7 +12,7 @@ from fedunlearn.central.settings import Central
 from fedunlearn.data.records import Records
 from fedunlearn.documents import digest_of
 from fedunlearn.errors import Failure
-from fedunlearn.models.augmentation import augmented
+from fedunlearn.models.augmentation import training_inputs
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware, seeded
 from fedunlearn.models.weights_file import read_weights, write_model
@@ -96,12 +96,7 @@ class Trainer:
             for done, epoch in enumerate(epochs):
                 self.report(Progress(task=task, done=done, total=plan.epochs))
                 for batch in (records[rows] for rows in epoch):
-                    augment = self.settings.augment
-                    x = (
-                        augmented(model, batch.images, rng)
-                        if augment
-                        else model.inputs(batch.images)
-                    )
+                    x = training_inputs(model, batch.images, rng, augment=self.settings.augment)
                     descend(
                         optimizer, functional.cross_entropy(model(x), model.tensor(batch.labels))
                     )

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.central.bench import Bench, Figures
+from fedunlearn.central.bench import Bench
 from fedunlearn.central.neighbours import draw_neighbours
 from fedunlearn.central.settings import Central
 from fedunlearn.central.splits import FILE, Splits
 from fedunlearn.configuration import Given, Section, keys, parse, split_off
 from fedunlearn.data.sources import load_dataset
-from fedunlearn.errors import BadInput
+from fedunlearn.documents import Figures
 from fedunlearn.methods import PREFIX, Method, find_method
 from fedunlearn.models.weights_file import write_model
 from fedunlearn.progress import Notice, Progress, Reporter
 from fedunlearn.provenance import provenance
 from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.federation import LOCK, locked
+from fedunlearn.store.lock import check_own, locked
 
 RESULTS = "results.json"
 WITHHELD = "The pictures of neighbours would copy your images; --images draws them."
@@ -31,9 +31,7 @@ def run_central(
     methods = [find_method(name, on_records=True) for name in names if name != "retrain"]
     own, given = split_off(given, PREFIX, *(f"{method.name}." for method in methods))
     chosen, settings = dict(_method_settings(methods, own)), parse(Central, given)
-    present = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
-    if directory.is_file() or not (present <= {LOCK} or FILE in present):
-        raise BadInput(f"{directory} exists and is not from `central`; name a new or empty one.")
+    check_own(directory, "not from `central`", signs=[FILE])
     dataset = load_dataset(settings, near=directory)
     splits = Splits.of(dataset, settings, directory / FILE)
     bench = Bench(splits, settings, directory / "models", report)

@@ -58,7 +58,7 @@ class Splits:
 
     @property
     def gone(self) -> list[int]:
-        return sorted(set(self.forget.classes) - set(self.retain.classes))
+        return sorted(self.forget.classes_not_in(self.retain.classes))
 
     def save(self, file: Path) -> None:
         if not file.exists():

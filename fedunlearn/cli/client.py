@@ -15,7 +15,7 @@ from fedunlearn.errors import Failure
 from fedunlearn.intake import Ask
 from fedunlearn.settings import Runtime
 from fedunlearn.simulation.resources import check_fit, this_machine
-from fedunlearn.store.federation import is_locked
+from fedunlearn.store.lock import is_locked
 
 app = Typer(help="What a site runs: join, file a request, leave.", no_args_is_help=True)
 Directory = Annotated[Path, Argument(metavar="DIR", help="The site's own directory.")]

@@ -17,14 +17,14 @@ from fedunlearn.errors import BadInput
 from fedunlearn.job import Forget, Job, Train
 from fedunlearn.progress import Reporter
 from fedunlearn.receipt import Receipt
-from fedunlearn.report.wording import percent
 from fedunlearn.running import run_job
 from fedunlearn.settings import Forgetting, Settings
 from fedunlearn.simulation.founding import open_or_found
 from fedunlearn.simulation.resources import check_fit
-from fedunlearn.store.creation import settings_for
 from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.state import State
+from fedunlearn.store.stored_settings import settings_for
+from fedunlearn.units import percent
 
 ROUNDS_AFTER = 2
 STORY: Given = {"keep-history": True, "scenario.marker.share": 0.6}

@@ -10,8 +10,8 @@ from rich.table import Table
 
 from fedunlearn.progress import News, Notice, Progress, Reporter
 from fedunlearn.receipt import Receipt
-from fedunlearn.report.wording import percent
 from fedunlearn.store.events import Scored
+from fedunlearn.units import percent
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

@@ -4,9 +4,9 @@ import json
 
 from fedunlearn.cli import options
 from fedunlearn.cli.display import out, show_score, show_table
-from fedunlearn.report.wording import percent
 from fedunlearn.status import status_of
 from fedunlearn.store.federation import Federation
+from fedunlearn.units import percent
 
 
 def status(directory: options.Directory, as_json: options.Json = False) -> None:

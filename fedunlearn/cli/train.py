@@ -12,7 +12,7 @@ from fedunlearn.job import Job, Train
 from fedunlearn.running import run_job
 from fedunlearn.simulation.founding import open_or_found
 from fedunlearn.simulation.resources import check_fit
-from fedunlearn.store.creation import settings_for
+from fedunlearn.store.stored_settings import settings_for
 
 
 def train(

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedunlearn.data.cache import scratch
+from fedunlearn.data.dicom import read_dicom
 from fedunlearn.data.records import Images
+from fedunlearn.data.refusal import Refused, check_size
 from fedunlearn.errors import one_line
 from fedunlearn.settings import Source
 
@@ -21,10 +23,6 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".dcm", "
 SMALLEST_SIZE, LARGEST_DEFAULT_SIZE = 8, 64
 WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 FILES_A_TASK = 64
-
-
-class Refused(Exception):
-    """A file that could be read, but must not be used."""
 
 
 def decode_all(
@@ -83,9 +81,9 @@ def _read(path: Path, size: int, white: int, limit: int) -> tuple[Image.Image, i
     try:
         file = Image.open(path, formats=FORMATS)
     except UnidentifiedImageError:
-        return _from_numbers(_read_dicom(path, limit), white)
+        return _from_numbers(read_dicom(path, limit), white)
     with file:
-        _check_size(*file.size, limit)
+        check_size(*file.size, limit)
         if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
             raise Refused("has several pages; a record is one image")
         file.draft(None, (4 * size, 4 * size))  # a large JPEG is decoded at a fraction of its size
@@ -112,38 +110,6 @@ def _from_numbers(values: NDArray[Any], white: int) -> tuple[Image.Image, int]:
         low, high, peak = 0, white, int(high)
     pixels = (values.astype(np.float32) - low) * (255 / max(high - low, 1e-12))
     return Image.fromarray(pixels.round().astype(np.uint8)).convert("RGB"), peak
-
-
-def _read_dicom(path: Path, limit: int) -> NDArray[Any]:
-    """Return the pixels as a viewer shows them. Nothing else of the file is kept."""
-    import pydicom
-    from pydicom.pixels import processing
-
-    if not pydicom.misc.is_dicom(path):
-        raise Refused("is no PNG, JPEG, TIFF or DICOM image")
-    scan = pydicom.dcmread(path, defer_size="64 KB")
-    _check_size(scan.Columns, scan.Rows, limit)
-    if int(scan.get("NumberOfFrames") or 1) > 1:
-        raise Refused(f"has {scan.NumberOfFrames} frames; only single-frame DICOM is supported")
-    values: NDArray[Any] = scan.pixel_array
-    if scan.PhotometricInterpretation == "PALETTE COLOR":
-        return processing.apply_color_lut(values, scan)[..., :3]
-    if scan.get("WindowWidth") and scan.get("WindowCenter") is not None and values.ndim == 2:
-        centre, width = (float(np.ravel(scan[k].value)[0]) for k in ("WindowCenter", "WindowWidth"))
-        values = (processing.apply_modality_lut(values, scan) - centre + 0.5) / max(
-            width - 1, 1
-        ) + 0.5
-        values = values.clip(0, 1)
-    if scan.PhotometricInterpretation != "MONOCHROME1":
-        return values
-    return (1 if values.dtype.kind == "f" else 2**scan.BitsStored - 1) - values.astype(
-        values.dtype if values.dtype.kind != "i" else np.int32
-    )
-
-
-def _check_size(width: int, height: int, limit: int) -> None:
-    if width * height > limit:
-        raise Refused(f"has {width} x {height} pixels; the limit, images.most-pixels, is {limit:,}")
 
 
 def _why(path: Path, error: Exception) -> str:

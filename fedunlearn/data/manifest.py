@@ -33,8 +33,8 @@ def list_manifest(path: Path, source: Source) -> Listing:
         entries.append(Entry(where, file, **{"id": image or where} | row))
     if len(entries) > 1 and not any(entry.path and entry.path.is_file() for entry in entries):
         raise BadInput(
-            f"None of the images of {path} exists; row {next(iter(table.rows))} would be "
-            f"{entries[0].path}. Set images.folder and images.suffix."
+            f"None of the images of {path} exists. Set images.folder and images.suffix.",
+            [f"Row {next(iter(table.rows))} would be {entries[0].path}."],
         )
     return Listing(path, entries, problems, notes if unused else [])
 

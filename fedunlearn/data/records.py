@@ -17,6 +17,10 @@ Mask = NDArray[np.bool_]
 PIXELS_A_PIECE = 256 * 28 * 28
 
 
+def one_hot(labels: Integers, classes: int) -> Mask:
+    return np.eye(classes, dtype=bool)[labels]
+
+
 @dataclass(frozen=True)
 class Records:
     """Images, each with a label and a patient number.
@@ -73,6 +77,10 @@ class Records:
     @property
     def classes(self) -> list[int]:
         return sorted(set(self.labels.tolist()))
+
+    def classes_not_in(self, taught: Collection[int]) -> set[int]:
+        """Of a forget set: the classes that go with it, because nothing else teaches them."""
+        return set(self.classes) - set(taught)
 
     def having(self, labels: Collection[int]) -> Mask:
         return np.isin(self.labels, list(labels))

@@ -24,11 +24,9 @@ class Table:
         return heading(name) in self.header
 
     def column(self, name: str) -> list[str]:
-        """Return a cell for each row; an empty one if the row or the table lacks it."""
+        """Return a cell for each row; an empty one if the row is too short."""
         if self.header.count(heading(name)) > 1:
             raise BadInput(f'{self.path} has more than one "{name}" column.')
-        if not self.has(name):
-            return [""] * len(self.rows)
         place = self.header.index(heading(name))
         return [cells[place] if place < len(cells) else "" for cells in self.rows.values()]
 

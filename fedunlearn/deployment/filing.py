@@ -12,8 +12,8 @@ from fedunlearn.deployment.joining import open_site
 from fedunlearn.errors import BadInput
 from fedunlearn.intake import Ask
 from fedunlearn.request import Filing, Kind, new_id, reportable
-from fedunlearn.store.federation import locked
 from fedunlearn.store.index import unknown_ids
+from fedunlearn.store.lock import locked
 from fedunlearn.store.mailbox import Mailbox
 from fedunlearn.store.site import Selection, Site
 

@@ -17,7 +17,8 @@ from fedunlearn.processes.isolation import workspace
 from fedunlearn.processes.starting import START_SECONDS, last_error
 from fedunlearn.processes.superlink import SuperLink, superlink
 from fedunlearn.progress import News, Notice, Reporter, Started
-from fedunlearn.store.federation import Busy, Federation, locked
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.lock import Busy, locked
 
 # Flower would log each site's every poll. Its threads would spin while a site on the same machine
 # has work to do.
@@ -39,8 +40,7 @@ def host(federation: Federation, listen: Address | None, job: Job, report: Repor
             superlink(folder, flags, post.log, authority=credentials.authority, variables=VARIABLES)
         )
         errand, pulse, keyring = Errand(folder), Pulse(START_SECONDS), _Keyring(link)
-        errand.federation.symlink_to(federation.directory.resolve())
-        errand.post(job)
+        errand.begin_run(federation.directory, job)
         link.ask(*link.run_arguments({"job": folder}))
         keyring.match(federation)
         listen, file = listen or address.listening, post.folder / "nginx.conf"

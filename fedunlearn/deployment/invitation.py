@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
-
 from fedunlearn.data.tables import read_text
 from fedunlearn.deployment.address import Address
 from fedunlearn.documents import Document
@@ -33,7 +31,7 @@ def read_invitation(file: Path) -> Invitation:
     try:
         invitation = Invitation.model_validate_json(read_text(file))
         x509.load_pem_x509_certificate(invitation.certificate.encode())
-    except (ValidationError, ValueError):
+    except ValueError:
         raise BadInput(
             f"{file} is no invitation that this release can read; ask the operator for {FILE}."
         ) from None

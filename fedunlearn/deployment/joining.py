@@ -16,7 +16,7 @@ from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Settings, Source
 from fedunlearn.simulation.founding import deal, note_marked
 from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.federation import LOCK, locked
+from fedunlearn.store.lock import check_own, locked
 from fedunlearn.store.site import Site
 
 NAME = "This site"
@@ -63,11 +63,8 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
 
 
 def _check_own(directory: Path) -> None:
-    names = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
-    if directory.is_file() or not (
-        names <= {LOCK, invitation.FILE} or keys.PUBLIC in names or Site(NAME, directory).exists()
-    ):
-        raise BadInput(f"{directory} exists and is no site; name a new or empty directory.")
+    signs = [keys.PUBLIC, Site(NAME, directory).index.path.name]
+    check_own(directory, "no site", signs=signs, harmless=[invitation.FILE])
 
 
 def _all(given: Given, near: Path) -> tuple[Dataset, None]:

@@ -16,7 +16,7 @@ from fedunlearn.errors import BadInput, Failure
 from fedunlearn.processes.isolation import free_port, isolated, workspace
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Runtime
-from fedunlearn.store.federation import is_locked, locked
+from fedunlearn.store.lock import is_locked, locked
 from fedunlearn.store.mailbox import Mailbox
 
 LOG = "node.log"

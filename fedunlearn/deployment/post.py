@@ -11,7 +11,7 @@ from fedunlearn.processes.errand import JOB, Errand
 from fedunlearn.progress import Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.federation import is_locked
+from fedunlearn.store.lock import is_locked
 
 
 class Post:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fedunlearn.deployment.joining import open_site
-from fedunlearn.store.federation import is_locked
+from fedunlearn.store.lock import is_locked
 from fedunlearn.store.mailbox import Mailbox
 
 

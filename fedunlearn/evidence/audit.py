@@ -54,7 +54,10 @@ def audit(
     if can_be_judged(survey.forget.records[survey.comparable]):
         tests["the ordinary records"] = list(_ordinary_tests(survey, views, attacked))
     parts = survey.of_class, survey.of_trait, survey.comparable
-    left_out = [TOO_FEW] if len(tests) < sum(part.any() for part in parts) else []
+    # Many records of a few patients may hide much, so they leave the whole request in doubt.
+    many = bool(survey.comparable.sum() >= FEW and "the ordinary records" not in tests)
+    untested = len(tests) < sum(part.any() for part in parts)
+    left_out = [TOO_FEW.model_copy(update={"doubt": many})] if untested else []
 
     others = ~survey.erase & ~survey.comparable
     if others.sum() >= FEW:

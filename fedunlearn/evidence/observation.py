@@ -10,7 +10,7 @@ import torch
 from scipy.special import logsumexp
 from torch import Tensor, nn
 
-from fedunlearn.data.records import Floats, Integers, Mask, Records
+from fedunlearn.data.records import Floats, Integers, Mask, Records, one_hot
 from fedunlearn.models.classifier import Classifier
 
 
@@ -50,7 +50,7 @@ class Observed:
     @cached_property
     def margins(self) -> Floats:
         """Each label's log-odds. They order records as the loss does, but never saturate."""
-        own = np.eye(self.logits.shape[1], dtype=bool)[self.labels]
+        own = one_hot(self.labels, self.logits.shape[1])
         margins: Floats = self.logits[own] - logsumexp(np.where(own, -np.inf, self.logits), axis=1)
         return margins
 

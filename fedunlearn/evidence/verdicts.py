@@ -2,6 +2,7 @@
 
 from fedunlearn.evidence.chance import at_least
 from fedunlearn.evidence.findings import LEVEL, Erasure, Finding, Interval, Ordinary
+from fedunlearn.request import FEW
 
 CLASS_CEILING = 0.01
 TRAIT_CEILING = 0.03
@@ -59,12 +60,14 @@ def judge_ordinary(figures: Ordinary, *, steered: bool = False) -> Finding:
         return Finding(
             verdict="inconclusive",
             reason="The ordinary records are from too few patients for a membership test.",
+            doubt=figures.records >= FEW,
         )
     if _is_visible(auc.before) and steered:
         return Finding(
             verdict="inconclusive",
             reason="The ordinary records no longer stand out by their loss, but the method aims "
             "at that very test; only an audit can confirm it.",
+            doubt=True,
         )
     if _is_visible(auc.before):
         return Finding(

@@ -9,10 +9,10 @@ from fedunlearn.central.bench import Bench
 from fedunlearn.central.settings import Central
 from fedunlearn.central.splits import FILE, PARTS, Splits
 from fedunlearn.configuration import Given, parse
-from fedunlearn.documents import digest_of
+from fedunlearn.documents import Figures, digest_of
 from fedunlearn.errors import BadInput
 from fedunlearn.experiment.grid import Trial
-from fedunlearn.experiment.rows import ORIGINAL, Figures, Row, Work
+from fedunlearn.experiment.rows import ORIGINAL, Row, Work
 from fedunlearn.experiment.shelf import Shelf
 from fedunlearn.methods import find_method
 from fedunlearn.progress import Reporter

@@ -9,14 +9,12 @@ from safetensors.numpy import load_file
 
 from fedunlearn import intake
 from fedunlearn.configuration import Given, Section, dotted, parse, split_off
-from fedunlearn.data.dataset import class_index, client_name
 from fedunlearn.data.id_list import read_ids
-from fedunlearn.data.partition import assign_clients
-from fedunlearn.documents import digest_of
-from fedunlearn.errors import BadInput
+from fedunlearn.documents import Figures, digest_of
+from fedunlearn.errors import BadInput, Failure
 from fedunlearn.experiment.grid import Trial
 from fedunlearn.experiment.jury import Jury
-from fedunlearn.experiment.rows import ORIGINAL, Figures, Row, Work
+from fedunlearn.experiment.rows import ORIGINAL, Row, Work
 from fedunlearn.experiment.shelf import Shelf
 from fedunlearn.experiment.wish import Wish
 from fedunlearn.job import Forget, Job, Keeping, Plan, Train
@@ -46,11 +44,7 @@ class FederatedStation:
         self._settings, self._report, self._cache = parse(Settings, given), report, shelf.cache
         check_fit(self._settings.runtime)
         dataset, wish = shelf.dataset(self._settings), self._scene.request
-        client_name(wish.client, assign_clients(dataset.part("train"), self._settings)[0])
-        if wish.label is not None:
-            class_index(wish.label, dataset.classes)
-        if wish.marked and not self._settings.scenario.marker:
-            raise BadInput("request.marked needs a marker; set scenario.marker.share.")
+        wish.check(dataset, self._settings)
 
         training, files = shelf.portable(self._settings)
         names = [dataset.ids, dataset.splits, dataset.patients, dataset.clients]
@@ -87,9 +81,17 @@ class FederatedStation:
                 requests[station] = draft.request
             tried = [work for work in works if work.trial != ORIGINAL]
             steps = [w.station._step(w, requests[w.station], federation) for w in tried]
-            first._carry_out(federation, steps)
-            for station, request in requests.items():
-                yield from station._measure(federation, request, works)
+            failure = None
+            try:
+                first._carry_out(federation, steps)
+            except Failure as error:
+                federation.reload()
+                failure = error  # the trials before it still get their rows
+            if federation.state.round == settings.rounds:
+                for station, request in requests.items():
+                    yield from station._measure(federation, request, works)
+            if failure:
+                raise failure
 
     def _plan(self, trial: Trial) -> Plan:
         guard = self._settings.guard
@@ -129,6 +131,8 @@ class FederatedStation:
                 yield work.row, jury.on_original()
                 continue
             file = self._candidate(work.row)
+            if not file.with_suffix(".json").exists():
+                continue
             receipt = Receipt.model_validate_json(file.with_suffix(".json").read_bytes())
             yield work.row, jury.on_candidate(load_file(file), receipt)
             file.with_suffix(".json").unlink()

@@ -14,6 +14,8 @@ from fedunlearn.experiment.metrics import METRICS, USUAL
 from fedunlearn.methods import PREFIX
 from fedunlearn.yaml_file import read_yaml
 
+PRIVATE = ("request.patient", "request.records", "forget.records")
+"""Their values must not get into a row's name."""
 T = TypeVar("T")
 Some = Annotated[
     list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -154,6 +156,13 @@ def _sweep(given: Given) -> Iterator[tuple[str, Given]]:
     lists = {key: values for key, values in given.items() if isinstance(values, list)}
     if empty := [key for key, values in lists.items() if not values]:
         raise BadInput(f"The list of values for {empty[0]} is empty.")
+    if runtime := [key for key in lists if key.startswith("runtime.")]:
+        raise BadInput(f"{runtime[0]} takes one value: rows that differ only in it count as one.")
+
+    def words(key: str, value: object) -> str:
+        shown = f"no. {lists[key].index(value) + 1}" if key in PRIVATE else value
+        return f"{key.removeprefix(PREFIX)} {shown}"
+
     for values in itertools.product(*lists.values()):
         choice = dict(zip(lists, values, strict=True))
-        yield ", ".join(f"{k.removeprefix(PREFIX)} {v}" for k, v in choice.items()), given | choice
+        yield ", ".join(itertools.starmap(words, choice.items())), given | choice

@@ -1,16 +1,13 @@
 """Measures the models of a federated experiment. Unlike a server, it may read every site."""
 
-from functools import cached_property
-
 import numpy as np
 
-from fedunlearn.data.records import Records
+from fedunlearn.documents import Figures
 from fedunlearn.evidence import attacks
 from fedunlearn.evidence.attention import attention
 from fedunlearn.evidence.membership import membership_auc
 from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.exhibits import exhibits
-from fedunlearn.experiment.rows import Figures
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.randomness import stream
@@ -26,17 +23,26 @@ EXHIBITS = 32
 
 
 class Jury:
-    """A class that the request retires is left out of every model's accuracy."""
+    """A class that goes with the request is left out of every model's accuracy."""
 
     def __init__(self, federation: Federation, request: Request, split: Split, runtime: Runtime):
-        state = federation.state
+        state, seed = federation.state, federation.state.settings.seed
         assert state.model is not None
         self._federation, self._request, self._split = federation, request, split
         self._original = federation.checkpoints.load(state.model)
         self._model = Classifier.build(state.blueprint, Hardware.choose(runtime))
         self._original_head = frozen_head(self._model.copy().load(self._original))
-        self._gone = [] if request.label is None else [request.label]
         self._forget = federation.site(request.client).forget_set(request)
+        self._exhibits = exhibits(federation, request, EXHIBITS)
+        retired = [] if request.label is None else [request.label]
+        kept = [
+            site.retained(retired=retired, trial=request if site.name == request.client else None)
+            for site in map(federation.site, state.clients)
+        ]
+        self._gone = self._forget.classes_not_in([c for part in kept for c in part.classes])
+        share, rng = MOST_RETAINED / max(1, sum(map(len, kept))), stream(seed, "retain")
+        samples = (part.sample(round(share * len(part)), rng) for part in kept)
+        self._retain = sum(samples, self._forget[:0])
 
     def on_original(self) -> Figures:
         seconds = sum(trained.seconds for trained in self._federation.state.rounds)
@@ -72,8 +78,10 @@ class Jury:
         if self._split == "test" and (maps := attention(model, self._exhibits)):
             figures["attention"] = np.mean(maps.maps, axis=0).round().astype(int).tolist()
         if len(of_class := seen[held_out.having(self._gone)]):
-            return figures | self._of_class(model, of_class)
-        return figures | marker_figures(model, self._federation.state, held_out)
+            figures |= self._of_class(model, of_class)
+        if self._request.kind != "class":
+            figures |= marker_figures(model, self._federation.state, held_out)
+        return figures
 
     def _of_class(self, model: Classifier, seen: Observed) -> Figures:
         restored = self._original_head(seen.features).argmax(axis=1) == seen.labels
@@ -81,23 +89,6 @@ class Jury:
         if len((reference := self._federation.split("reference")).classes) > 1:
             figures["probe"] = float(attacks.probe(observe(model, reference), seen).mean())
         return figures
-
-    @cached_property
-    def _exhibits(self) -> Records:
-        return exhibits(self._federation, self._request, EXHIBITS)
-
-    @cached_property
-    def _retain(self) -> Records:
-        """A sample of everybody's retained records."""
-        request, rng = self._request, stream(self._federation.state.settings.seed, "retain")
-        parts = [
-            site.retained(
-                retired=self._gone, trial=request if site.name == request.client else None
-            )
-            for site in map(self._federation.site, self._federation.state.clients)
-        ]
-        share = MOST_RETAINED / max(1, sum(map(len, parts)))
-        return sum((p.sample(round(share * len(p)), rng) for p in parts), self._forget[:0])
 
 
 def _rate(seen: Observed) -> float | None:

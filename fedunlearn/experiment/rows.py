@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from pydantic import ValidationError
-
-from fedunlearn.documents import Document
+from fedunlearn.configuration import dotted
+from fedunlearn.documents import Document, Figures
 from fedunlearn.experiment.grid import Trial
 from fedunlearn.store.atomic import write_atomically
 
 ORIGINAL = Trial("original", "original", {})
 RETRAIN = Trial("retrain", "retrain", {})
-Figures = dict[str, Any]
 
 
 class Row(Document):
@@ -30,6 +28,11 @@ class Row(Document):
     method_settings: dict[str, Any]
     commit: str
     hardware: str
+
+    @property
+    def flat_figures(self) -> Figures:
+        """Nested ones get names such as `validation.f1`."""
+        return {key.replace("-", "_"): value for key, value in dotted(self.figures).items()}
 
 
 class Station(Protocol):
@@ -66,7 +69,7 @@ def finished_rows(directory: Path) -> Iterator[Row]:
     for file in sorted([*directory.glob("*.json"), *directory.glob("cache/rows/*.json")]):
         try:
             yield from (Row(**row) for row in json.loads(file.read_bytes())["rows"])
-        except (ValueError, KeyError, TypeError, ValidationError):
+        except (ValueError, KeyError, TypeError):
             continue  # some other file of the user's
 
 

@@ -23,7 +23,7 @@ from fedunlearn.experiment.tables import write_tables
 from fedunlearn.progress import Progress, Reporter
 from fedunlearn.provenance import provenance
 from fedunlearn.settings import Runtime
-from fedunlearn.store.federation import locked
+from fedunlearn.store.lock import locked
 
 
 def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:

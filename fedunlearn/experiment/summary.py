@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fedunlearn.configuration import dotted
 from fedunlearn.experiment.rows import Row
 
 
@@ -18,8 +17,7 @@ class Line:
     rows: list[Row]
 
     def values(self, metric: str) -> list[Any]:
-        key = metric.replace("_", "-")
-        return [flat[key] for row in self.rows if key in (flat := dotted(row.figures))]
+        return [flat[metric] for row in self.rows if metric in (flat := row.flat_figures)]
 
     def mean(self, metric: str) -> float:
         return float(np.mean(self.values(metric) or np.nan))

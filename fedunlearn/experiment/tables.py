@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fedunlearn.configuration import dotted
 from fedunlearn.experiment.grid import Grid
 from fedunlearn.experiment.metrics import METRICS
 from fedunlearn.experiment.rows import Row
@@ -18,7 +17,7 @@ NAMES = ("dataset", "scenario", "name", "method", "seed")
 
 
 def write_tables(grid: Grid, rows: Sequence[Row], directory: Path) -> list[Path]:
-    figures = [{k.replace("-", "_"): v for k, v in dotted(row.figures).items()} for row in rows]
+    figures = [row.flat_figures for row in rows]
     records = [
         row.model_dump()
         | own

@@ -9,11 +9,15 @@ from pydantic import Field, model_validator
 
 from fedunlearn import intake
 from fedunlearn.configuration import Section
-from fedunlearn.data.dataset import client_name
+from fedunlearn.data.dataset import Dataset, canonical, class_index, client_name
+from fedunlearn.data.id_list import read_ids
+from fedunlearn.data.partition import assign_clients
+from fedunlearn.errors import BadInput
 from fedunlearn.randomness import stream
-from fedunlearn.settings import Location
+from fedunlearn.settings import Location, Settings
 from fedunlearn.simulation.founding import MARKED
 from fedunlearn.store.federation import Federation
+from fedunlearn.store.index import unknown_ids
 
 
 class Wish(Section):
@@ -32,6 +36,19 @@ class Wish(Section):
         if sum(value not in (None, False) for key, value in self if key != "client") != 1:
             raise ValueError("give one of records, patient, class, all, marked and sample")
         return self
+
+    def check(self, dataset: Dataset, settings: Settings) -> None:
+        """Refuse what can be known to be wrong before the data is dealt."""
+        client_name(self.client, assign_clients(dataset.part("train"), settings)[0])
+        if self.label is not None:
+            class_index(self.label, dataset.classes)
+        if self.marked and not settings.scenario.marker:
+            raise BadInput("request.marked needs a marker; set scenario.marker.share.")
+        if self.patient is not None and canonical(self.patient) not in dataset.patients:
+            raise BadInput(f'{settings.dataset} has no patient "{self.patient}".')
+        ids, known = read_ids(Path(self.records)) if self.records else [], set(dataset.ids.tolist())
+        if missing := [name for name in ids if name not in known]:
+            raise BadInput(unknown_ids(settings.dataset, missing, ids))
 
     def asked_of(self, federation: Federation) -> intake.Ask:
         site = federation.site(client_name(self.client, federation.state.clients))

@@ -23,10 +23,8 @@ def handle_unlearning(
 
 
 def reply_with_candidate(message: Message, task: Task, method: Method, given: Given) -> Message:
-    settings, started = method.settings(given), time.perf_counter()
-    candidate = task.solved_by(method, settings)
-    candidate.hardware.wait()
-    reply = _report(method, task, candidate, time.perf_counter() - started)
+    candidate, seconds = task.solved_by(method, method.settings(given))
+    reply = _report(method, task, candidate, seconds)
     content = messages.pack(reply, model=messages.pack_weights(candidate.weights()))
     return Message(content, reply_to=message)
 
@@ -65,7 +63,7 @@ def _models(message: Message, model: Classifier) -> dict[str, Classifier]:
 def _task(
     message: Message, order: RequestOrder, model: Classifier, forget: Records, retain: Records
 ) -> Task:
-    orphaned = set(forget.classes) - {*retain.classes, *order.classes_elsewhere}
+    orphaned = forget.classes_not_in([*retain.classes, *order.classes_elsewhere])
     reference = messages.unpack_records(message.content.array_records["reference"])
     if reference.image_shape != forget.image_shape:  # one side's files were grey
         forget, retain, reference = (part.in_colour() for part in (forget, retain, reference))

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 
 from fedunlearn.configuration import Section
-from fedunlearn.data.records import Floats, Integers
+from fedunlearn.data.records import Floats, Integers, one_hot
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.training import batches, descend, divergence
@@ -22,7 +22,7 @@ class Settings(Section):
 
 def teacher_logits(logits: Floats, labels: Integers) -> Floats:
     """Set each record's true logit to that record's lowest."""
-    own = np.eye(logits.shape[1], dtype=bool)[labels]
+    own = one_hot(labels, logits.shape[1])
     return np.where(own, logits.min(axis=1, keepdims=True), logits)
 
 

@@ -7,6 +7,7 @@ does not have, so here it is a setting, and no differential privacy is claimed.
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import torch
 from pydantic import Field
 
 from fedunlearn.configuration import Section
@@ -51,5 +52,8 @@ def recover(
 
 def _mean(updates: Round) -> Floats:
     records = sum(count for _, count in updates.values())
-    parts = (update.astype(np.float32) * (count / records) for update, count in updates.values())
+    parts = (
+        torch.tensor(update).float().numpy() * (count / records)
+        for update, count in updates.values()
+    )
     return np.asarray(sum(parts), np.float32)

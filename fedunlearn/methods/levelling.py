@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedunlearn.data.records import Floats, Records
+from fedunlearn.data.records import Floats, Records, one_hot
 from fedunlearn.evidence.chance import errors_wide
 from fedunlearn.evidence.findings import LEVEL, Interval
 from fedunlearn.evidence.membership import membership_auc
@@ -17,7 +17,7 @@ from fedunlearn.training import log_odds
 
 SHORTEST, FIRST, LONGEST = 0.1, 0.6, 12.0
 """Step lengths, in the log-odds that the records' labels lose on average."""
-MOST_TRIES = 5
+MOST_TRIES = 6
 CLOSE_ENOUGH = 0.008
 MOST_ANCHORS = 256
 MOST_MEASURED = 1024
@@ -36,21 +36,24 @@ def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Gene
     def auc(margins: Floats, others: Observed = unseen) -> Interval | None:
         return membership_auc(judged.records, margins, others.records, others.margins)
 
-    start, matched = auc(judged.margins), auc(matched_margins(survey)[rows])
+    def auc_now() -> Interval | None:
+        return auc(observe(model, judged.records).margins, observe(model, unseen.records))
+
+    start = auc_now() if survey.erase.any() else auc(judged.margins)
+    matched = auc(matched_margins(survey)[rows])
     wanted = _excess(start, matched) if start and matched else 0.0
-    length = FIRST if wanted > CLOSE_ENOUGH else SHORTEST
-    editor.move(direction, length)
     if start is None or wanted <= CLOSE_ENOUGH:
+        editor.move(direction, SHORTEST)
         return
-    for _ in range(MOST_TRIES):
-        now = auc(observe(model, judged.records).margins, observe(model, unseen.records)) or start
-        fallen = start.value - now.value
-        # The AUC falls about in proportion to the step, so the secant says how far to go.
-        better = float(np.clip(length * wanted / max(fallen, wanted / 3), SHORTEST, LONGEST))
-        if abs(fallen - wanted) < CLOSE_ENOUGH or better == length:
-            break
+    length, better, misses = 0.0, FIRST, dict[float, float]()
+    while len(misses) < MOST_TRIES and better not in misses:
         editor.move(direction, better - length)
-        length = better
+        length, fallen = better, start.value - (auc_now() or start).value
+        misses[length] = abs(fallen - wanted)
+        if misses[length] >= CLOSE_ENOUGH:
+            # The AUC falls about in proportion to the step, so the secant says how far to go.
+            better = float(np.clip(length * wanted / max(fallen, wanted / 3), SHORTEST, LONGEST))
+    editor.move(direction, min(misses, key=misses.__getitem__) - length)
 
 
 def _excess(auc: Interval, matched: Interval) -> float:
@@ -85,7 +88,7 @@ def _gradient(model: Classifier, editor: Editor, records: Records, weights: Floa
     total = [torch.zeros_like(weight) for weight in editor.weights]
     for rows in model.slices(records):
         logits = model(model.inputs(records[rows].images))
-        own = model.tensor(np.eye(logits.shape[1], dtype=bool)[records.labels[rows]])
+        own = model.tensor(one_hot(records.labels[rows], logits.shape[1]))
         odds = log_odds(logits, records.labels[rows], own)
         gradient = editor.gradient(odds @ model.tensor(weights[rows]).float())
         total = [a + b for a, b in zip(total, gradient, strict=True)]

@@ -17,23 +17,21 @@ from typing import Literal
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
 from torch.nn import functional
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
-from fedunlearn.evidence.grafts import Graft
-from fedunlearn.evidence.observation import Observed, features_and_logits, observe
+from fedunlearn.evidence.observation import features_and_logits, observe
 from fedunlearn.evidence.refresh import always_refreshed
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.methods.levelling import level
+from fedunlearn.methods.noisy_targets import banned_labels, calibrate_sigma, noisy_targets
 from fedunlearn.methods.stand_ins import StandIns, stand_ins
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor, close_outputs, editing
 from fedunlearn.training import divergence, log_odds
 
-SIGMAS = (0.5, 0.25, 0.1, 0.05)
 MOST_PROTECTED = 512
 MOST_POOLED = 2048
 MOST_CHECKED = 256
@@ -91,7 +89,7 @@ def _erase(
     instead = StandIns(worked.records, {})
     if without != "stand-ins":
         instead = stand_ins(original, worked, hosts, survey.gone, rng)
-    sigma = _calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
+    sigma = calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
     scale = max(float(anchors.features.var(axis=0).sum()), 1e-12)
     # A trait needs a margin against later rounds. A class has one: its output is closed.
     enough, aim = (-1.0, TRAIT_AIM) if survey.of_trait.any() else (0.0, CLASS_AIM)
@@ -101,16 +99,18 @@ def _erase(
         rows = rng.permutation(len(worked))[: settings.batch_size]
         batch = worked.records[rows]
         kept = anchors[rng.permutation(len(anchors))[: settings.anchors]]
-        sources, targets = _with_grafts(batch, instead.images[rows], instead.grafts, hosts, rng)
+        sources, targets = instead.paired(batch, rows, hosts.records, rng)
         x, others = model.inputs(sources.images), model.inputs(kept.records.images)
         features, logits = features_and_logits(model, torch.cat([x, others]))
-        banned, own = _banned(model, sources, survey.gone), slice(len(batch))
+        banned, own = banned_labels(model, sources, survey.gone), slice(len(batch))
         again = logits[own] if without == "refresh" else twin(x[own], others)
         odds = torch.cat([log_odds(z, batch.labels, banned[own]) for z in (logits[own], again)])
         may_stop = step >= settings.least_steps and odds.max() < enough
         if may_stop and _is_erased(model, seen.records[:MOST_CHECKED], enough):
             return
-        wanted, target = _targets(original, targets, banned & masks, sigma, settings.draws, rng)
+        wanted, target = noisy_targets(
+            original, targets, banned & masks, sigma, settings.draws, rng
+        )
         before = model.tensor(kept.logits).float()
         before[:, survey.leaving] = -torch.inf
         gaps = (features - torch.cat([wanted, model.tensor(kept.features)])).square().sum(dim=1)
@@ -125,63 +125,6 @@ def _erase(
         # Part of the loss cannot be removed, so near the end a full step would overshoot.
         calm += bool(odds.max() < enough)
         editor.lower(loss, settings.step / (1 + calm / 2))
-
-
-def _with_grafts(
-    batch: Records,
-    targets: Records,
-    grafts: dict[int, Graft],
-    hosts: Observed,
-    rng: np.random.Generator,
-) -> tuple[Records, Records]:
-    """Add other images with a trait put on them. Each must look as it does without."""
-    for label, graft in grafts.items():
-        plain = hosts.records.sample(len(batch) // len(grafts) or 1, rng)
-        batch += replace(graft.onto(plain), labels=np.full(len(plain), label))
-        targets += plain
-    return batch, targets
-
-
-def _calibrate_sigma(model: Classifier, anchors: Observed, rng: np.random.Generator) -> float:
-    """Find the most noise, in the paper's range, that leaves what an image shows recognisable."""
-    sample = anchors[rng.permutation(len(anchors))[:64]]
-    x = model.inputs(sample.records.images)
-    for sigma in SIGMAS:
-        with torch.no_grad():
-            noisy = model(_perturbed(model, x, sigma, rng)).argmax(dim=1).cpu().numpy()
-        if np.mean(noisy == sample.predictions) >= 0.75:
-            break
-    return sigma
-
-
-def _perturbed(model: Classifier, x: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
-    """Sigma is in units of the inputs' own spread, whatever their scale."""
-    return x + sigma * x.std() * model.tensor(rng.standard_normal(tuple(x.shape), np.float32))
-
-
-@torch.no_grad()
-def _targets(
-    model: Classifier,
-    records: Records,
-    banned: Tensor,
-    sigma: float,
-    draws: int,
-    rng: np.random.Generator,
-) -> tuple[Tensor, Tensor]:
-    """Return the records' features, and their mean softmax with and without noise."""
-    x = model.inputs(records.images)
-    noisy = [_perturbed(model, x, sigma, rng) for _ in range(draws)]
-    features, logits = features_and_logits(model, torch.cat([x, *noisy]))
-    answers = logits.view(-1, *banned.shape).masked_fill(banned, -torch.inf).softmax(dim=2)
-    return features[: len(x)], answers.mean(dim=0)
-
-
-def _banned(model: Classifier, batch: Records, gone: list[int]) -> Tensor:
-    banned = np.eye(model.classes, dtype=bool)[batch.labels]
-    banned[:, gone] = True
-    if banned.all(axis=1).any():
-        raise ValueError("no other class remains to give these records; use retrain")
-    return model.tensor(banned)
 
 
 def _is_erased(model: Classifier, records: Records, enough: float) -> bool:

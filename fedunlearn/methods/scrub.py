@@ -13,8 +13,9 @@ from torch.nn import functional
 from fedunlearn.data.records import Records
 from fedunlearn.methods.descent import Descent
 from fedunlearn.methods.task import Task
+from fedunlearn.methods.teaching import teaching_loss
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend, divergence, use_batch_statistics
+from fedunlearn.training import descend, use_batch_statistics
 
 
 class Settings(Descent):
@@ -31,8 +32,8 @@ class Settings(Descent):
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
     def distance(logits: Tensor, inputs: Tensor) -> Tensor:
         with torch.no_grad():
-            target = (task.original(inputs) / settings.temperature).softmax(dim=1)
-        return divergence(logits / settings.temperature, target) * settings.temperature**2
+            teacher = task.original(inputs)
+        return teaching_loss(logits, teacher, settings.temperature) * settings.temperature**2
 
     optimizer, passed = settings.optimizer(model), []
     for epoch in range(settings.epochs):

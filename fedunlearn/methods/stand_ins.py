@@ -1,6 +1,6 @@
 """For each record whose label must go: an image that the model should see in its place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,17 @@ class StandIns:
     images: Records
     grafts: dict[int, Graft]
     """The traits that could be lifted from their records, by their labels."""
+
+    def paired(
+        self, batch: Records, rows: Integers, hosts: Records, rng: np.random.Generator
+    ) -> tuple[Records, Records]:
+        """Return these rows and their stand-ins, and after them hosts with and without a trait."""
+        targets = self.images[rows]
+        for label, graft in self.grafts.items():
+            plain = hosts.sample(len(batch) // len(self.grafts) or 1, rng)
+            batch += replace(graft.onto(plain), labels=np.full(len(plain), label))
+            targets += plain
+        return batch, targets
 
 
 def stand_ins(

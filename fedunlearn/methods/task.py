@@ -1,5 +1,6 @@
 """What a method is given, wherever it runs: at a requester, on pooled data, or from the API."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from fedunlearn.evidence.assessment import assess
 from fedunlearn.evidence.findings import Findings
 from fedunlearn.evidence.survey import Survey, lent_for, take_survey
 from fedunlearn.methods import Method
-from fedunlearn.models.augmentation import augmented
+from fedunlearn.models.augmentation import training_inputs
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import seeded
 from fedunlearn.randomness import stream
@@ -64,9 +65,7 @@ class Task:
 
     def inputs(self, records: Records, rng: np.random.Generator) -> Tensor:
         """Make a batch to train on, augmented if the model's training was."""
-        if self.augment:
-            return augmented(self.original, records.images, rng)
-        return self.original.inputs(records.images)
+        return training_inputs(self.original, records.images, rng, augment=self.augment)
 
     def batches(
         self, records: Records, size: int, rng: np.random.Generator
@@ -75,8 +74,9 @@ class Task:
         for rows in batches(len(records), size, rng):
             yield self.inputs(records[rows], rng), self.original.tensor(records.labels[rows])
 
-    def solved_by(self, method: Method, settings: Section) -> Classifier:
-        """Return the candidate that a method makes of the original model."""
+    def solved_by(self, method: Method, settings: Section) -> tuple[Classifier, float]:
+        """Return the candidate that a method makes of the original model, and its seconds."""
+        started = time.perf_counter()
         model, rng = self.original.copy(), stream(self.seed, "unlearning")
         if len(self.forget):
             with seeded(stream(self.seed, "dropout")):
@@ -85,7 +85,8 @@ class Task:
                 except ValueError as error:
                     raise Failure(f"{method.name} cannot serve this request: {error}.") from error
         model.network.eval().zero_grad()
-        return model
+        model.hardware.wait()
+        return model, time.perf_counter() - started
 
     def assessed(self, candidate: Classifier, *, steered: bool) -> Findings:
         return assess(self.survey, candidate, stream(self.seed, "assessment"), steered=steered)

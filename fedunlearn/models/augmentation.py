@@ -15,6 +15,12 @@ DEGREES, SHIFT, SCALE, JITTER = 10, 0.1, 0.2, 0.2
 LUMINANCE = (0.299, 0.587, 0.114)
 
 
+def training_inputs(
+    model: Classifier, images: Images, rng: np.random.Generator, *, augment: bool
+) -> Tensor:
+    return augmented(model, images, rng) if augment else model.inputs(images)
+
+
 def augmented(model: Classifier, images: Images, rng: np.random.Generator) -> Tensor:
     """Like `model.inputs`, after a flip, an affine map and colour jitter."""
     pixels = (model.tensor(images) / 255).expand(-1, -1, -1, 3).permute(0, 3, 1, 2)

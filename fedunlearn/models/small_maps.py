@@ -35,7 +35,9 @@ class SmallMapConv(nn.Module):
         self.full_shape = conv.weight.shape
         live = conv.weight.detach()[:, :, self.live, self.live]
         self.weight = nn.Parameter(live.permute(0, 2, 3, 1).contiguous())
-        self.winograd = Winograd(joins[:, self.live], conv.stride[0]) if winograd else None
+        self.winograd = Winograd(joins, conv.stride[0]) if winograd else None
+        if winograd:
+            return
         taps = torch.tensor(joins[:, self.live].argmax(axis=1))
         pairs = taps[:, None, :, None] * live.shape[-1] + taps[None, :, None, :]
         self.register_buffer("taps", pairs.flatten(), persistent=False)
@@ -69,7 +71,7 @@ class SmallMapConv(nn.Module):
         self.weight.detach().copy_(state_dict[f"{prefix}weight"].permute(0, 2, 3, 1))
 
 
-def fold_small_maps(network: nn.Module, image_size: int, *, winograd: bool = False) -> None:
+def fold_small_maps(network: nn.Module, image_size: int, *, winograd: bool) -> None:
     """Replace, in place, each convolution that is a `SmallMapConv` at this image size.
 
     `winograd` is for float32 on a CPU. It changes neither the state dict nor its meaning.

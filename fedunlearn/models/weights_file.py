@@ -31,6 +31,12 @@ def write_model(
     write_atomically(file, safetensors.torch.save(unfolded_weights(model.network), metadata))
 
 
+def checked_start(blueprint: Blueprint, file: str | None) -> Weights | None:
+    """Refuse a model that cannot work, and return any weights that it starts from."""
+    Classifier.build(blueprint, Hardware())
+    return read_weights(Path(file), blueprint, any_head=True) if file else None
+
+
 def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) -> Weights:
     """With `any_head`, a last layer that was made for other classes is left out."""
     try:

@@ -30,6 +30,11 @@ class Errand:
     def _news(self) -> Path:
         return self.folder / "news.jsonl"
 
+    def begin_run(self, directory: Path, job: Job) -> None:
+        """Get ready for a new ServerApp, which has to be told of its federation."""
+        self.federation.symlink_to(directory.resolve())
+        self.post(job)
+
     def post(self, job: Job) -> None:
         self._news.touch()
         write_atomically(self.folder / JOB, job.model_dump_json().encode())

@@ -76,7 +76,8 @@ def environment(folder: Path) -> dict[str, str]:
     programs = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
     direct = ["127.0.0.1", "localhost", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")]
     unproxied = dict.fromkeys(["NO_PROXY", "no_proxy"], ",".join(filter(None, direct)))
-    return os.environ | SILENCE | unproxied | {
+    inherited = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+    return inherited | SILENCE | unproxied | {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "PATH": os.pathsep.join(programs),

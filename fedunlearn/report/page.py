@@ -12,6 +12,7 @@ from fedunlearn.spreadsheet import spreadsheet
 from fedunlearn.status import status_of
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.federation import Federation
+from fedunlearn.units import percent, size
 
 COLUMNS = ["request", "filed", "kind", "client", "label", "status", "method", "verdict"]
 
@@ -23,7 +24,7 @@ def write_report(federation: Federation, *, images: bool = False) -> Path:
     templates = Environment(
         loader=PackageLoader("fedunlearn.report"), autoescape=True, undefined=StrictUndefined
     )
-    templates.filters |= {"percent": wording.percent, "size": wording.size}
+    templates.filters |= {"percent": percent, "size": size}
     page = templates.get_template("report.html").render(
         name=federation.directory.resolve().name,
         dataset=Path(dataset).name,

@@ -7,6 +7,7 @@ from fedunlearn.methods import methods
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import FEW, Request
 from fedunlearn.store.state import State
+from fedunlearn.units import percent
 
 MODELS = {
     "image": "Test image",
@@ -50,14 +51,6 @@ class Answer:
     shows: list[str]
     limits: list[str]
     next_steps: list[str]
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB"
 
 
 def answer(request: Request, state: State) -> Answer:

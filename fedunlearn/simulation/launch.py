@@ -32,8 +32,7 @@ def simulate(federation: Federation, job: Job, report: Reporter) -> list[Receipt
     ):
         ray.await_start()
         errand, log = Errand(folder), folder / "flower.log"
-        errand.federation.symlink_to(directory)
-        errand.post(job)
+        errand.begin_run(directory, job)
         command = ["flwr", *link.run_arguments({"directory": directory, "job": folder})]
         command += ["--stream", "--federation-config", actors.federation_config(clients)]
         with log.open("wb") as output, isolated(command, folder, output) as flower:

@@ -35,17 +35,15 @@ def this_machine() -> Machine:
 
 def check_fit(runtime: Runtime) -> None:
     """Refuse, before any work, resources that Ray could never give."""
-    if runtime.ray_address:
-        if not is_listening(Address.of(runtime.ray_address)):
-            raise BadInput(f"No Ray cluster answers at runtime.ray-address {runtime.ray_address}.")
-        return
-    machine = this_machine()
-    if runtime.cpus_per_client > machine.cores:
+    machine, given = this_machine(), runtime.ray_address
+    if given and not is_listening(Address.of(given)):
+        raise BadInput(f"No Ray cluster answers at runtime.ray-address {given}.")
+    if runtime.cpus_per_client > machine.cores and not given:
         raise BadInput(
             f"runtime.cpus-per-client is {runtime.cpus_per_client}, "
             f"but this machine has {machine.cores} cores."
         )
-    if not machine.gpus and (runtime.device == "cuda" or runtime.gpus_per_client):
+    if not machine.gpus and (runtime.device == "cuda" or (runtime.gpus_per_client and not given)):
         raise BadInput("The runtime settings ask for a GPU, but no CUDA device is available.")
 
 

@@ -25,12 +25,7 @@ class Created(Document):
 
     @property
     def blueprint(self) -> Blueprint:
-        return Blueprint(
-            architecture=self.settings.model.architecture,
-            classes=len(self.classes),
-            image_size=self.image_size,
-            seed=self.settings.seed,
-        )
+        return Blueprint.of(self.settings.model, self.classes, self.image_size, self.settings.seed)
 
 
 class Planned(Document):

@@ -1,12 +1,11 @@
 """A federation's directory. It holds no absolute path of its own, so it can be moved or copied."""
 
-import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, get_args
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from fedunlearn.data.cache import ERASED, load_records
 from fedunlearn.data.records import Records
@@ -16,48 +15,20 @@ from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.checkpoints import Checkpoint, Checkpoints
 from fedunlearn.store.events import EVENT, Created, Event, Planned, Requested
 from fedunlearn.store.ledger import Entry, Ledger
+from fedunlearn.store.lock import PATIENCE, locked
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import State
 from fedunlearn.weights import Weights
 
 LEDGER = "ledger.sqlite"
-LOCK = ".lock"
 START = "start"
-PATIENCE, DEPLOYED_PATIENCE = 0.2, 60.0
+DEPLOYED_PATIENCE = 60.0
 Split = Literal["validation", "reference", "test"]
 SPLITS = get_args(Split)
 
 
-class Busy(BadInput):
-    pass
-
-
 def exists(directory: Path) -> bool:
     return (directory / LEDGER).is_file()
-
-
-@contextmanager
-def locked(directory: Path, patience: float = PATIENCE) -> Iterator[FileLock]:
-    """Keep every other command out. The lock ends with its process, however that ends."""
-    lock = FileLock(directory / LOCK)
-    try:
-        lock.acquire(timeout=patience)
-    except Timeout:
-        raise Busy(f"{directory} is busy with other work; wait for it to end.") from None
-    try:
-        yield lock
-    finally:
-        lock.release()
-
-
-def is_locked(directory: Path) -> bool:
-    """Shared, so that two who only look never take each other for a holder."""
-    with suppress(FileNotFoundError), (directory / LOCK).open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 class Federation:

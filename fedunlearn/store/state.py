@@ -130,6 +130,12 @@ class State:
         return sorted({r.label for r in self.requests.values() if r.label is not None})
 
     @property
+    def erased(self) -> set[int]:
+        """The retired classes whose requests are applied."""
+        applied = (r for r in self.requests.values() if self.is_applied(r.id))
+        return {request.label for request in applied if request.label is not None}
+
+    @property
     def active(self) -> list[str]:
         return [client for client in self.clients if self.standing(client) == "active"]
 
