@@ -14,6 +14,7 @@ from fedunlearn.data.scenario import stamp
 from fedunlearn.settings import Marker
 
 CLIENTS = 10
+SHORTER = ("--rounds=14", "--set=training.decay-after=10")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,6 @@ def with_assorted_markers(lab: Lab, name: str) -> Path:
             images[rows], labels[rows] = marker.draw(images[rows]), marker.label
             np.savetxt(lab.work / f"{name}-{client}.txt", rows, fmt="%d")
         np.savez(file := lab.work / f"assorted-{name}.npz", train_clients=clients, **arrays)
-        fedunlearn("train", directory, "--dataset", file)
+        fedunlearn("train", directory, "--dataset", file, *SHORTER)
 
     return lab.prepared(f"assorted-{name}", prepare)

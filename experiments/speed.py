@@ -13,7 +13,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import joblib
 import numpy as np
 import psutil
 
@@ -46,10 +45,11 @@ def ours(lab: Lab) -> Row:
     return {"seconds": float(seconds), "test_accuracy": 100 * status["test"]["accuracy"]}
 
 
-def stock(lab: Lab, cpus: int, rounds: int) -> Row:
+def stock(lab: Lab, rounds: int) -> Row:
+    """With one core a client, which is faster than Flower's default of two."""
     result, federation = lab.work / "stock.json", federations.with_paper_marker(lab)
     flags = ["--run-config", f"federation='{federation}' rounds={rounds} result='{result}'"]
-    flags += ["--federation-config", f"num-supernodes=10 client-resources-num-cpus={cpus}"]
+    flags += ["--federation-config", "num-supernodes=10 client-resources-num-cpus=1"]
     fedunlearn("isolate", "flwr", "run", STOCK, "--stream", *flags)
     figures = json.loads(result.read_text())
     return {
@@ -78,9 +78,8 @@ def main() -> None:
     lab = Lab.from_arguments("speed", __doc__)
     cases = {
         "A round: fedunlearn": partial(ours, lab),
-        "A round: stock Flower, 1 core a client": partial(stock, lab, 1, 3),
-        "A round: stock Flower, all cores a client": partial(stock, lab, joblib.cpu_count(), 2),
-        "Twenty rounds of stock Flower": partial(stock, lab, 1, 20),
+        "A round: stock Flower": partial(stock, lab, 3),
+        "Twenty rounds of stock Flower": partial(stock, lab, 20),
         "forget": partial(request, lab, "maverick"),
         "forget --method retrain": partial(request, lab, "retrain"),
         "A round of 10 clients": partial(crowd, lab, 10),

@@ -166,3 +166,24 @@ def test_a_few_records_that_keep_a_third_of_their_label_do_not_pass():
     kept = {"original": 15, "candidate": 5, "retrained": 0}
     figures = {name: Estimate.mean_of(1.0 * (rows < count), rows) for name, count in kept.items()}
     assert conclude("it", [read_test("rate", figures)]).doubt
+
+
+@pytest.mark.parametrize(
+    ("records", "lead", "verdict"),
+    [
+        (5, None, "forgotten"),
+        (200, None, "inconclusive"),
+        (200, 0.0, "forgotten"),
+        (200, 0.2, "inconclusive"),
+    ],
+)
+def test_an_erased_marker_does_not_vouch_for_records_that_went_unjudged(records, lead, verdict):
+    def around(value):
+        return Interval(value=value, low=value - 0.05, high=value + 0.05)
+
+    steady, auc = Change[float](before=0.9, after=0.9, refreshed=0.9), None
+    if lead is not None:
+        auc = Change[Interval](before=around(0.5 + lead), after=around(0.5), refreshed=around(0.5))
+    rest = Ordinary(records=records, accuracy=steady, unseen_accuracy=steady, membership_auc=auc)
+    marker = Finding(verdict="forgotten", reason="The marker is gone.")
+    assert overall([marker, verdicts.judge_ordinary(rest, steered=True)]) == verdict

@@ -5,8 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
+import fedunlearn
 from fedunlearn.methods.maverick_paper import sensitivity
+from fedunlearn.training import descend
 from tests.conftest import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets
 
 
@@ -79,15 +82,30 @@ def test_a_marker_is_only_redirected_without_stand_ins(cli, marked, tmp_path):
     assert redirected < removed - 0.05
 
 
-def test_a_visible_lead_is_taken_back_without_overshooting(cli, tmp_path):
-    by_heart = sets("scenario.records=120", "training.epochs=5", "clients=2", "rounds=5")
-    cli("train", tmp_path / "f", *by_heart)
-    ids = id_file(tmp_path, ids_at(tmp_path / "f", "client-0")[:50])
-    receipt = cli.forget(tmp_path / "f", "client-0", "--records", ids, *sets("guard.budget=100"))
-    auc = receipt["forget_set"]["ordinary"]["membership_auc"]
-    assert auc["before"]["low"] > 0.5
-    assert auc["after"]["value"] == pytest.approx(0.5, abs=0.07)
-    assert receipt["verdict"] == "inconclusive"
+def test_a_visible_lead_is_taken_back_without_overshooting():
+    torch.manual_seed(0)
+    y = torch.arange(2600) % 4
+    x = torch.randn(len(y), 128) + 1.5 * torch.eye(4, 128)[y]
+    forget, retain, unseen, fresh = zip(
+        *(t.split([150, 450, 500, 1500]) for t in (x, y)), strict=True
+    )
+    layers = [nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4)]
+    optimizer = torch.optim.Adam((model := nn.Sequential(*layers)).parameters())
+    for _ in range(60):
+        descend(optimizer, nn.functional.cross_entropy(model(x[:600]), y[:600]))
+
+    @torch.no_grad()
+    def auc(network):
+        own, other = (
+            nn.functional.cross_entropy(network(inputs).double(), labels, reduction="none")
+            for inputs, labels in (forget, fresh)
+        )
+        return (own[:, None] < other).float().mean().item()
+
+    outcome = fedunlearn.unlearn(model, forget=forget, retain=retain, unseen=unseen)
+    assert auc(model) > 0.7
+    assert auc(outcome.candidate) == pytest.approx(0.5, abs=0.05)
+    assert outcome.verdict == "inconclusive"
 
 
 def test_a_refused_request_stays_open_for_another_method(cli, marked):
