@@ -1,5 +1,6 @@
 # Chooses the settings of maverick-table-1.yaml, on validation data. Each method gets six settings;
-# the printed recipe gets more, and its learning-rate-0 controls.
+# the printed recipe gets more, and its learning-rate-0 controls. The one with the highest accuracy
+# minus marker success, or minus class recall, is taken. A withdrawal takes the sample's.
 title: The search for each method's settings
 mode: federated
 datasets: [bloodmnist]
@@ -16,7 +17,7 @@ methods:
   - {method: pga, settings: {lr: [0.0001, 0.001, 0.01], stop-accuracy: [0.12, 0.5]}}
   - {method: fedcdp, settings: {share: [0.05, 0.15, 0.3], rounds: [0, 1]}}
   # It removes a client's updates whatever the request, so one scenario tells all.
-  - {method: fedrecovery, scenarios: sample, settings: {scale: [1, 10, 30], noise: [0, 0.001]}}
+  - {method: fedrecovery, scenarios: sample, settings: {scale: [1, 2, 3, 5, 10, 30]}}
   - method: maverick-paper
     name: printed, SGD
     settings: {lr: [0, 0.0001, 0.01, 1], batch-norm: [train, frozen]}

@@ -96,6 +96,7 @@ methods:
   - retrain
   - {method: fedquit, scenarios: class, audit: true, options: {audit: {relearning-rounds: 1}}}
   - {method: fedquit, scenarios: few, settings: {lr: 0}}
+  - {method: fed-finetune, seeds: 5}
 metrics: [retain-accuracy, class-recall, mia-rate, attention]
 published:
   digits, class, retrain: {class-recall: none at all}

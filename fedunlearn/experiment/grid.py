@@ -32,7 +32,8 @@ class MethodEntry(Section):
     """Those of `forget`, such as `recovery-rounds`."""
     audit: bool = False
     scenarios: Some[str] = []
-    """By default all."""
+    seeds: Some[int] = []
+    """By default, an entry is for every scenario and seed."""
 
 
 def _entry(value: object) -> object:
@@ -93,19 +94,18 @@ def read_grid(
     cells = []
     scenarios = file.scenarios or {"": {}}
     for dataset, (scenario, own) in itertools.product(dict.fromkeys(datasets), scenarios.items()):
-        given, trials = dotted(file.settings) | dotted(own), _trials_of(scenario, file, path)
+        given = dotted(file.settings) | dotted(own)
         if clash := given.keys() & {"dataset", "seed"}:
             raise BadInput(
                 f'{path} gives "{min(clash)}" as a setting; list it under {min(clash)}s.'
             )
         for swept, choice in _sweep(given | overrides):
             name = ", ".join(filter(None, [scenario, swept]))
-            cells += [
-                Cell(name, choice | {"dataset": dataset, "seed": seed}, trials)
-                for seed in dict.fromkeys(seeds)
-            ]
+            for seed in dict.fromkeys(seeds):
+                trials = _trials_of(scenario, str(seed), file, path)
+                cells.append(Cell(name, choice | {"dataset": dataset, "seed": seed}, trials))
 
-    names = {"original", "retrain", *(trial.name for cell in cells for trial in cell.trials)}
+    names = {"original", "retrain", *(t.name for entry in file.methods for t in _trials(entry))}
     for key in file.published:
         if not any(key == name or key.endswith(f", {name}") for name in names):
             raise unknown("published row", key, sorted(names))
@@ -119,11 +119,12 @@ def read_grid(
     return Grid(path.stem, file.title or path.stem, file.mode, cells, metrics or USUAL, published)
 
 
-def _trials_of(scenario: str, file: File, path: Path) -> list[Trial]:
+def _trials_of(scenario: str, seed: str, file: File, path: Path) -> list[Trial]:
     named = (name for entry in file.methods for name in entry.scenarios)
     if stray := next((name for name in named if name not in file.scenarios), None):
         raise unknown("scenario", stray, file.scenarios)
     entries = [e for e in file.methods if scenario in e.scenarios or not e.scenarios]
+    entries = [e for e in entries if seed in map(str, e.seeds) or not e.seeds]
     trials = [trial for entry in entries for trial in _trials(entry)]
     names = ["original", *(trial.name for trial in trials)]
     if repeated := next((name for name in names if names.count(name) > 1), None):
