@@ -12,7 +12,7 @@ methods:
   - retrain
   - fed-finetune
   - {method: fedcdp, settings: {share: 0.15, rounds: 0}}
-  - {method: fedrecovery, settings: {scale: 10}}
+  - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}
   - pga
   - maverick-paper

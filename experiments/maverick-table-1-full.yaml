@@ -18,7 +18,7 @@ methods:
   - fed-finetune
   - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.15, rounds: 0}}
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
-  - {method: fedrecovery, settings: {scale: 10}}
+  - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}
   - {method: pga, scenarios: [sample, client]}
   - {method: pga, scenarios: class, settings: {lr: 0.001}}

@@ -9,7 +9,7 @@ scenarios:
   sample: {request: {client: client-0, marked: true}}
 methods:
   - {method: fedcdp, settings: {share: 0.15, rounds: 0}, options: {recovery-rounds: 2}}
-  - {method: fedrecovery, settings: {scale: 10}, options: {recovery-rounds: 2}}
+  - {method: fedrecovery, settings: {scale: 5}, options: {recovery-rounds: 2}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}, options: {recovery-rounds: 2}}
   - {method: pga, options: {recovery-rounds: 2}}
   - {method: maverick-paper, options: {recovery-rounds: 2}}

@@ -45,16 +45,16 @@ def ours(lab: Lab) -> Row:
     return {"seconds": float(seconds), "test_accuracy": 100 * status["test"]["accuracy"]}
 
 
-def stock(lab: Lab, rounds: int) -> Row:
+def stock(lab: Lab) -> Row:
     """With one core a client, which is faster than Flower's default of two."""
     result, federation = lab.work / "stock.json", federations.with_paper_marker(lab)
-    flags = ["--run-config", f"federation='{federation}' rounds={rounds} result='{result}'"]
+    flags = ["--run-config", f"federation='{federation}' rounds=20 result='{result}'"]
     flags += ["--federation-config", "num-supernodes=10 client-resources-num-cpus=1"]
     fedunlearn("isolate", "flwr", "run", STOCK, "--stream", *flags)
     figures = json.loads(result.read_text())
     return {
         "seconds": float(np.median(np.diff(figures["times"])[1:])),
-        "test_accuracy": 100 * figures["accuracy"] if rounds == 20 else None,
+        "test_accuracy": 100 * figures["accuracy"],
     }
 
 
@@ -78,8 +78,7 @@ def main() -> None:
     lab = Lab.from_arguments("speed", __doc__)
     cases = {
         "A round: fedunlearn": partial(ours, lab),
-        "A round: stock Flower": partial(stock, lab, 3),
-        "Twenty rounds of stock Flower": partial(stock, lab, 20),
+        "A round: stock Flower": partial(stock, lab),
         "forget": partial(request, lab, "maverick"),
         "forget --method retrain": partial(request, lab, "retrain"),
         "A round of 10 clients": partial(crowd, lab, 10),

@@ -8,6 +8,7 @@ from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
 from fedunlearn.errors import Failure
+from fedunlearn.flower.garbage import importing
 from fedunlearn.job import Job, Serve
 from fedunlearn.processes.errand import Errand
 from fedunlearn.progress import Issued, News, Notice, Progress, Reporter
@@ -33,8 +34,9 @@ def main(grid: Grid, context: Context) -> None:
 
 def _carry_out(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
     # Flower holds Ray back while this module loads. Imported here, torch loads as Ray starts.
-    from server.service import Service
-    from server.steps import simulate
+    with importing():
+        from server.service import Service
+        from server.steps import simulate
 
     if isinstance(step := job.steps[0], Serve):
         Service(federation, grid, step, job.runtime, report).run_forever()

@@ -21,13 +21,13 @@ from fedunlearn.weights import WeightedMean, flatten, unflatten
 from tests.conftest import sets
 
 
-@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("hardware", [Hardware(), Hardware("cpu", True), Hardware("cuda")], ids=str)
 @pytest.mark.parametrize("size", [16, 28, 32, 44, 64])
-def test_folding_small_maps_changes_no_output_or_gradient(size, winograd):
+def test_folding_small_maps_changes_no_output_or_gradient(size, hardware):
     torch.manual_seed(0)
     plain, folded = resnet18(num_classes=4).eval(), resnet18(num_classes=4)
     folded.load_state_dict(plain.state_dict())
-    fold_small_maps(folded, size, winograd=winograd)
+    fold_small_maps(folded, size, hardware)
     x = torch.randn(3, 3, size, size)
     torch.testing.assert_close(folded(x), plain(x), atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(n(x).sum(), n.conv1.weight)[0] for n in (folded, plain)]
@@ -39,13 +39,13 @@ def test_folding_small_maps_changes_no_output_or_gradient(size, winograd):
         assert sum(p.numel() for p in folded.parameters()) < 4.3e6
 
 
-@given(st.integers(1, 8), st.sampled_from([1, 3]), st.integers(1, 2))
-def test_winograds_method_is_a_convolution_and_so_are_its_gradients(side, kernel, stride):
+@given(st.integers(1, 8), st.sampled_from([1, 3]), st.integers(1, 2), st.booleans())
+def test_each_product_is_a_convolution_and_so_are_its_gradients(side, kernel, stride, bfloat16):
     torch.manual_seed(0)
     plain = torch.nn.Sequential(
         torch.nn.Conv2d(3, 32, 1), torch.nn.Conv2d(32, 5, kernel, stride, kernel // 2, bias=False)
     )
-    fold_small_maps(folded := copy.deepcopy(plain), side, winograd=True)
+    fold_small_maps(folded := copy.deepcopy(plain), side, Hardware("cpu", bfloat16))
     x = torch.randn(2, 3, side, side)
     for network in (plain, folded):
         network(x).square().mean().backward()

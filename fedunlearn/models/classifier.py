@@ -47,7 +47,7 @@ class Classifier:
         known = not blueprint.architecture.is_factory
         if known:
             cls(network, Hardware(), example)  # refuses an image size that it cannot take
-            fold_small_maps(network, blueprint.image_size, winograd=hardware == Hardware())
+            fold_small_maps(network, blueprint.image_size, hardware)
         model = cls(network, hardware, example, channels_last=known)
         if model.classes != blueprint.classes:
             raise BadInput(

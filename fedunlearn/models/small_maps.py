@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedunlearn.data.records import Mask
+from fedunlearn.models.hardware import Hardware
+from fedunlearn.models.patches import Patches
 from fedunlearn.models.winograd import Winograd
 
 LARGEST_SIDE = 8
 FEWEST_CHANNELS = 32
+Product = Winograd | Patches
 
 
 class SmallMapConv(nn.Module):
-    """A square convolution: by Winograd's method, or else every output sees the whole input.
+    """A square convolution: by the given product, or else every output sees the whole input.
 
     The weight is held channels-last as a plain contiguous tensor, which the fused optimizer updates
     without copying. The state dict shows it in a convolution's usual order.
@@ -27,7 +30,7 @@ class SmallMapConv(nn.Module):
 
     taps: Tensor
 
-    def __init__(self, conv: nn.Conv2d, joins: Mask, *, winograd: bool) -> None:
+    def __init__(self, conv: nn.Conv2d, joins: Mask, product: Product | None) -> None:
         super().__init__()
         self.side = len(joins)
         used = np.flatnonzero(joins.any(axis=(0, 2)))
@@ -35,8 +38,8 @@ class SmallMapConv(nn.Module):
         self.full_shape = conv.weight.shape
         live = conv.weight.detach()[:, :, self.live, self.live]
         self.weight = nn.Parameter(live.permute(0, 2, 3, 1).contiguous())
-        self.winograd = Winograd(joins, conv.stride[0]) if winograd else None
-        if winograd:
+        self.product = product
+        if product:
             return
         taps = torch.tensor(joins[:, self.live].argmax(axis=1))
         pairs = taps[:, None, :, None] * live.shape[-1] + taps[None, :, None, :]
@@ -45,8 +48,8 @@ class SmallMapConv(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         weight = self.weight.to(maps.dtype).flatten(1, 2)
         pixels = maps.permute(0, 2, 3, 1).flatten(1, 2)
-        if self.winograd:
-            result = self.winograd(pixels, weight)
+        if self.product:
+            result = self.product(pixels, weight)
             return result.view(len(maps), self.side, self.side, -1).permute(0, 3, 1, 2)
         if self.side > 1:
             weight = weight.index_select(1, self.taps)
@@ -71,10 +74,10 @@ class SmallMapConv(nn.Module):
         self.weight.detach().copy_(state_dict[f"{prefix}weight"].permute(0, 2, 3, 1))
 
 
-def fold_small_maps(network: nn.Module, image_size: int, *, winograd: bool) -> None:
+def fold_small_maps(network: nn.Module, image_size: int, hardware: Hardware) -> None:
     """Replace, in place, each convolution that is a `SmallMapConv` at this image size.
 
-    `winograd` is for float32 on a CPU. It changes neither the state dict nor its meaning.
+    The hardware changes neither the state dict nor its meaning.
     """
     sides: dict[nn.Module, tuple[int, int]] = {}
 
@@ -95,16 +98,19 @@ def fold_small_maps(network: nn.Module, image_size: int, *, winograd: bool) -> N
         side_in, side_out = sides[conv]
         starts = np.arange(side_out) * conv.stride[0] - int(conv.padding[0])
         joins = np.add.outer(starts, range(conv.kernel_size[0]))[..., None] == range(side_in)
-        if winograd and _suits_winograd(conv, joins):
-            network.set_submodule(name, SmallMapConv(conv, joins, winograd=True))
-        elif joins.any(axis=1).all():
-            network.set_submodule(name, SmallMapConv(conv, joins, winograd=False))
+        product = _product(conv, joins, hardware)
+        if product or joins.any(axis=1).all():
+            network.set_submodule(name, SmallMapConv(conv, joins, product))
 
 
-def _suits_winograd(conv: nn.Conv2d, joins: Mask) -> bool:
+def _product(conv: nn.Conv2d, joins: Mask, hardware: Hardware) -> Product | None:
     _, kernel, side = joins.shape
-    saves = (kernel == 3 or (kernel == 1 < conv.stride[0])) and conv.in_channels >= FEWEST_CHANNELS
-    return saves and side <= LARGEST_SIDE and bool(joins.any(axis=(0, 2)).all())
+    small = side <= LARGEST_SIDE and conv.in_channels >= FEWEST_CHANNELS
+    if hardware.kind != "cpu" or not small or not joins.any(axis=(0, 2)).all():
+        return None
+    if kernel == 3 and not hardware.bfloat16:
+        return Winograd(joins, conv.stride[0])
+    return Patches(joins) if conv.stride[0] > 1 else None
 
 
 def _is_plain(conv: nn.Conv2d) -> bool:

@@ -22,7 +22,7 @@ SILENCE = {
 }
 # Lets model-sized buffers be reused, where glibc would map and fault in fresh pages for each one.
 ALLOCATOR = (
-    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=67108864"
+    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456"
     ":glibc.malloc.arena_max=2"
 )
 SUPERVISOR = "fedunlearn.processes.supervisor"

@@ -22,7 +22,7 @@ VARIABLES = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # An actor imports these while the server does, and not only once its first message has come.
-    "RAY_preload_python_modules": "clients.work",
+    "RAY_preload_python_modules": "clients.loader",
 }
 
 
