@@ -36,11 +36,12 @@ def train(message: Message, context: Context) -> Message:
     order = messages.unpack(message.content, TrainOrder)
     site, parts = open_site(order, context), {}
     if len(records := site.retained(retired=order.retired, trial=order.trial)):
-        model = _model(message, order, context)
         rng = stream(order.blueprint.seed, "training", order.client, order.server_round)
+        # Even a copy waits for all of its threads, and the other cores are busy.
         with threads(runtime_of(order, context).cpus_per_client):
+            model = _model(message, order, context)
             train_locally(model, records, order.training, server_round=order.server_round, rng=rng)
-        parts["model"] = messages.pack_weights(model.weights())
+            parts["model"] = messages.pack_weights(model.weights())
     reply = TrainReply(
         records=len(records), classes=records.classes, has_filings=bool(Mailbox(site).unheard())
     )
@@ -61,7 +62,7 @@ def audit(message: Message, context: Context) -> Message:
 
 def channels(message: Message, context: Context) -> Message:
     order = messages.unpack(message.content, ChannelOrder)
-    site, model = open_site(order, context), _model(message, order, context)
+    site = open_site(order, context)
     retain = site.retained(retired=order.retired, trial=order.trial)
 
     def means(records: Records) -> ChannelMeans | None:
@@ -69,11 +70,13 @@ def channels(message: Message, context: Context) -> Message:
             return None
         return ChannelMeans(records=len(records), means=channel_means(model, records).tolist())
 
-    by_class = {label: means(retain[retain.labels == label]) for label in retain.classes}
-    reply = ChannelReply(
-        classes={label: found for label, found in by_class.items() if found},
-        forget=means(site.forget_set(order.request)) if order.request else None,
-    )
+    with threads(runtime_of(order, context).cpus_per_client):
+        model = _model(message, order, context)
+        by_class = {label: means(retain[retain.labels == label]) for label in retain.classes}
+        reply = ChannelReply(
+            classes={label: found for label, found in by_class.items() if found},
+            forget=means(site.forget_set(order.request)) if order.request else None,
+        )
     return Message(messages.pack(reply), reply_to=message)
 
 

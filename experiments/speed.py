@@ -1,7 +1,8 @@
 """Speed and memory on BloodMNIST, seed 0. Run it on an idle machine, before the other experiments.
 
 A round's time is the median over all rounds but the first, which includes start-up. Memory is the
-peak of all processes' proportional set sizes together, so a shared library counts once.
+peak of all processes' proportional set sizes together, so a shared library counts once. Reading
+it takes a tenth of a core, so it has runs of its own.
 """
 
 import contextlib
@@ -22,19 +23,20 @@ from experiments.lab import Lab, Row, fedunlearn, forget, print_table
 STOCK = Path(__file__).parent / "stock"
 
 
-def measured(case: Callable[[], Row]) -> Row:
-    peak, done = 0, threading.Event()
+def peak(work: Callable[[], object]) -> Row:
+    most, done = 0, threading.Event()
 
     def watch() -> None:
-        nonlocal peak
+        nonlocal most
         while not done.wait(1):
             with contextlib.suppress(psutil.Error):
                 children = psutil.Process().children(recursive=True)
-                peak = max(peak, sum(child.memory_full_info().pss for child in children))
+                most = max(most, sum(child.memory_full_info().pss for child in children))
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        return case() | {"peak_gb": peak / 1e9}
+        work()
+        return {"peak_gb": most / 1e9}
     finally:
         done.set()
 
@@ -66,12 +68,10 @@ def request(lab: Lab, method: str) -> Row:
     return {"seconds": whole, "unlearning": seconds["unlearning"], "evidence": seconds["evidence"]}
 
 
-def crowd(lab: Lab, clients: int) -> Row:
+def crowd(lab: Lab, clients: int) -> None:
     with tempfile.TemporaryDirectory(dir=lab.work) as directory:
         flags = ["--dataset", lab.data / "bloodmnist.npz", "--clients", clients, "--rounds", 2]
         fedunlearn("train", directory, *flags)
-        status = json.loads(fedunlearn("status", directory, "--json"))
-    return {"seconds": status["rounds"][-1]["seconds"]}
 
 
 def main() -> None:
@@ -81,10 +81,11 @@ def main() -> None:
         "A round: stock Flower": partial(stock, lab),
         "forget": partial(request, lab, "maverick"),
         "forget --method retrain": partial(request, lab, "retrain"),
-        "A round of 10 clients": partial(crowd, lab, 10),
-        "A round of 100 clients": partial(crowd, lab, 100),
+        "Memory: training 10 clients": partial(peak, partial(crowd, lab, 10)),
+        "Memory: training 100 clients": partial(peak, partial(crowd, lab, 100)),
+        "Memory: forget": partial(peak, partial(request, lab, "maverick")),
     }
-    rows = lab.run({name: partial(measured, case) for name, case in cases.items()})
+    rows = lab.run(cases)
     print_table(rows, ["seconds", "test_accuracy", "unlearning", "evidence", "peak_gb"])
 
 

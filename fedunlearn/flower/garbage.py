@@ -13,7 +13,7 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        _exempt_modules()
+        gc.freeze()
         gc.enable()
 
 
@@ -25,4 +25,5 @@ def free_old_messages() -> None:
 
 @cache
 def _exempt_modules() -> None:
+    """More of them have been loaded by the time of the first message."""
     gc.freeze()
