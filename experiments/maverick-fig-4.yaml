@@ -11,7 +11,7 @@ scenarios:
 methods:
   - retrain
   - fed-finetune
-  - {method: fedcdp, settings: {share: 0.15, rounds: 0}}
+  - {method: fedcdp, settings: {share: 0.3, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}
   - pga

@@ -13,7 +13,7 @@ scenarios:
 methods:
   - retrain
   - fed-finetune
-  - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.15, rounds: 0}}
+  - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.3, rounds: 1}}
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}

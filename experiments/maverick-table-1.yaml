@@ -15,7 +15,7 @@ methods:
   - {method: retrain, scenarios: sample}
   - {method: retrain, scenarios: [class, client], seeds: 0}
   - fed-finetune
-  - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.15, rounds: 0}}
+  - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.3, rounds: 1}}
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}

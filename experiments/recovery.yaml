@@ -8,7 +8,7 @@ settings:
 scenarios:
   sample: {request: {client: client-0, marked: true}}
 methods:
-  - {method: fedcdp, settings: {share: 0.15, rounds: 0}, options: {recovery-rounds: 2}}
+  - {method: fedcdp, settings: {share: 0.3, rounds: 1}, options: {recovery-rounds: 2}}
   - {method: fedrecovery, settings: {scale: 5}, options: {recovery-rounds: 2}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}, options: {recovery-rounds: 2}}
   - {method: pga, options: {recovery-rounds: 2}}
