@@ -10,8 +10,7 @@ scenarios:
   sample: {request: {client: client-0, marked: true}}
   class: {request: {client: client-4, class: 1}}
 methods:
-  - {method: retrain, scenarios: sample}
-  - {method: retrain, scenarios: class, seeds: 0}
+  - retrain
   - fed-finetune
   - maverick-paper
   - maverick

@@ -12,8 +12,7 @@ scenarios:
   class: {request: {client: client-4, class: 1}}
   client: {request: {client: client-0, all: true}}
 methods:
-  - {method: retrain, scenarios: sample}
-  - {method: retrain, scenarios: [class, client], seeds: 0}
+  - retrain
   - fed-finetune
   - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.3, rounds: 1}}
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
