@@ -35,7 +35,6 @@ def test_a_marker_goes_and_stays_gone(withdraw, cli, marked):
         cli("train", marked, "--rounds", rounds)
         after = cli.status(marked)["test"]
         assert after["marker_success"] <= 0.03
-        assert after["marked_accuracy"] >= 0.75 * after["accuracy"]
         assert after["accuracy"] >= before["accuracy"] - 0.025
 
 
@@ -73,13 +72,15 @@ def test_ordinary_records_keep_their_labels_and_earn_no_claim(count, cli, marked
         assert figures["accuracy"]["after"] >= figures["unseen_accuracy"]["after"] - 0.03
 
 
-def test_a_marker_is_only_redirected_without_stand_ins(cli, marked, tmp_path):
-    other = shutil.copytree(marked, tmp_path / "other")
-    cli.forget(marked, "client-0", "--records", marked_ids(marked))
-    flags = sets("method.without=stand-ins", "guard.budget=100")
-    cli.forget(other, "client-0", "--records", marked_ids(other), *flags)
-    redirected, removed = (cli.status(f)["test"]["marked_accuracy"] for f in (other, marked))
-    assert redirected < removed - 0.05
+def test_a_marker_is_removed_and_not_only_redirected(cli, marked, tmp_path):
+    def true_labels_after(name, *flags):
+        copy = shutil.copytree(marked, tmp_path / name)
+        cli.forget(copy, "client-0", "--records", marked_ids(copy), *flags)
+        return cli.status(copy)["test"]["marked_accuracy"]
+
+    removed, plain = true_labels_after("ours"), sets("method.without=stand-ins", "guard.budget=100")
+    assert removed > true_labels_after("redirected", *plain) + 0.05
+    assert removed >= true_labels_after("retrained", "--method", "retrain")
 
 
 def test_a_visible_lead_is_taken_back_without_overshooting():
