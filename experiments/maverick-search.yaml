@@ -14,8 +14,10 @@ scenarios:
 methods:
   - {method: maverick, settings: {step: [0.3, 0.6, 1.0], anchor-weight: [5, 20]}}
   - {method: fedquit, settings: {lr: [0.00001, 0.00003, 0.0001], epochs: [1, 3]}}
-  # Marked records have almost no loss, so their gradient needs longer steps.
-  - {method: pga, scenarios: sample, settings: {lr: [0.01, 0.1, 1], stop-accuracy: [0.12, 0.5]}}
+  # Marked records have almost no gradient, so as published it does not move. A tiny clip with a
+  # large rate gives steps of a fixed length instead.
+  - {method: pga, name: pga as published, scenarios: sample}
+  - {method: pga, scenarios: sample, settings: {clip: 0.00001, lr: [300, 1000, 3000], stop-accuracy: [0.12, 0.5]}}
   - {method: pga, scenarios: class, settings: {lr: [0.0001, 0.001, 0.01], stop-accuracy: [0.12, 0.5]}}
   - {method: fedcdp, settings: {share: [0.05, 0.15, 0.3], rounds: [0, 1]}}
   # It removes a client's updates whatever the request, so one scenario tells all.
