@@ -14,7 +14,7 @@ methods:
   - {method: fedcdp, settings: {share: 0.3, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}
-  - pga
+  - {method: pga, settings: {clip: 0.00001, lr: 300}}
   - maverick-paper
   - maverick
 metrics: [seconds]

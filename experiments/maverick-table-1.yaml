@@ -18,7 +18,7 @@ methods:
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}
   - {method: fedquit, settings: {lr: 0.00003, epochs: 3}}
-  - {method: pga, scenarios: [sample, client]}
+  - {method: pga, scenarios: [sample, client], settings: {clip: 0.00001, lr: 300}}
   - {method: pga, scenarios: class, settings: {lr: 0.001}}
   - maverick-paper
   - maverick
