@@ -1,4 +1,4 @@
-# The printed recipe with the released code's 3x3 stem. That network takes over ten times as long
+# The printed recipe with the released code's 3x3 stem. That network takes several times as long
 # as the default, so the data and the training are cut down.
 title: The printed recipe with a 3x3 stem
 mode: federated
