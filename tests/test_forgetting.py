@@ -38,6 +38,15 @@ def test_a_marker_goes_and_stays_gone(withdraw, cli, marked):
         assert after["accuracy"] >= before["accuracy"] - 0.025
 
 
+def test_a_marker_stays_gone_through_long_rounds(cli, tmp_path):
+    long = sets("training.epochs=3", "training.decay-after=3")
+    marker = sets("scenario.marker.share=0.6", "scenario.marker.shade=255")
+    cli("train", tmp_path / "f", "--seed", 1, "--clients", 3, "--rounds", 5, *long, *marker)
+    assert cli.forget(tmp_path / "f", "client-0", "--all")["verdict"] == "forgotten"
+    cli("train", tmp_path / "f", "--rounds", 7)
+    assert cli.status(tmp_path / "f")["test"]["marker_success"] <= 0.03
+
+
 def test_a_class_goes_and_stays_gone(cli, marked):
     before = cli.status(marked)["test"]["recall"]
     assert before.pop("7") > 0.8

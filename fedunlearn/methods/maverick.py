@@ -67,7 +67,9 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
         raise ValueError("too few images remain to anchor the model on; use retrain")
     protected = survey.anchors.records + ordinary.sample(MOST_POOLED, rng)
     protected = (protected or survey.others.records).sample(MOST_PROTECTED, rng)
-    with editing(model, protected[:0] if settings.without == "covariance" else protected) as editor:
+    if settings.without == "covariance":
+        protected = protected[:0]
+    with editing(model, protected, lasting=bool(survey.of_trait.any())) as editor:
         if survey.erase.any():
             _erase(model, editor, survey, settings, rng)
         if len(ordinary) and settings.step:

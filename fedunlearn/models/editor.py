@@ -14,19 +14,24 @@ from torch import Tensor, nn
 from fedunlearn.data.records import Records
 from fedunlearn.models.classifier import Classifier, Layer
 
-DAMPING = 0.003
+DAMPING, LASTING_DAMPING = 0.003, 0.1
+"""In units of the inputs' mean variance. Further training soon undoes a change that lies only in
+directions which the protected images hardly use, so one that must last keeps less to those."""
 MOST_VECTORS = 2048
 MOST_INPUTS = 4096
 CLOSED = -30.0
 
 
 class Editor:
-    def __init__(self, model: Classifier, layers: Sequence[Layer], protected: Records) -> None:
+    def __init__(
+        self, model: Classifier, layers: Sequence[Layer], protected: Records, damping: float
+    ) -> None:
         """With no images to protect, steps follow the plain gradient."""
         self.layers = layers
         self.weights: list[Tensor] = [layer.weight for layer in layers]
         dtype = torch.bfloat16 if model.hardware.bfloat16 else torch.float32
-        self.inverses = [_inverse(c).to(dtype) for c in _covariances(model, layers, protected)]
+        covariances = _covariances(model, layers, protected)
+        self.inverses = [_inverse(covariance, damping).to(dtype) for covariance in covariances]
 
     def gradient(self, loss: Tensor) -> list[Tensor]:
         return list(torch.autograd.grad(loss, self.weights))
@@ -52,7 +57,7 @@ class Editor:
 
 
 @contextmanager
-def editing(model: Classifier, protected: Records) -> Iterator[Editor]:
+def editing(model: Classifier, protected: Records, *, lasting: bool = False) -> Iterator[Editor]:
     """Edit the later half of the layers, without the head. BatchNorm stays frozen.
 
     Early layers serve every image alike, so changing them costs accuracy. A change to the head
@@ -64,7 +69,7 @@ def editing(model: Classifier, protected: Records) -> Iterator[Editor]:
     for layer in layers:
         layer.weight.requires_grad_(True)
     try:
-        yield Editor(model, layers, protected)
+        yield Editor(model, layers, protected, LASTING_DAMPING if lasting else DAMPING)
     finally:
         model.network.requires_grad_(True)
 
@@ -105,7 +110,7 @@ def _input_axis(layer: Layer) -> int:
     return 1 if isinstance(layer, nn.Conv2d) else -1
 
 
-def _inverse(covariance: Tensor) -> Tensor:
-    damping = DAMPING * covariance.diag().mean() + 1e-6
+def _inverse(covariance: Tensor, damping: float) -> Tensor:
+    ridge = damping * covariance.diag().mean() + 1e-6
     identity = torch.eye(len(covariance), device=covariance.device)
-    return torch.cholesky_inverse(torch.linalg.cholesky(covariance + damping * identity))
+    return torch.cholesky_inverse(torch.linalg.cholesky(covariance + ridge * identity))
