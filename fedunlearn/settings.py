@@ -187,6 +187,8 @@ class Settings(Source):
     seed: int = Field(0, ge=0)
     keep_history: bool = False
     store_updates: bool = False
+    due_days: int = Field(30, ge=1, le=3650)
+    """The days from a request's filing to the date by which it must be exact."""
     partition: Partition = Partition()
     model: Model = Model()
     training: Training = Training()

@@ -10,7 +10,8 @@ from fedunlearn.data.sources import load_dataset
 from fedunlearn.errors import BadInput
 from fedunlearn.settings import Source
 
-PLACES = ("data-dir", "images.folder", "runtime.")
+PLACES = ("data-dir", "due-days", "images.folder", "runtime.")
+"""Settings that play no part in a result."""
 FILES = ("model.weights", "weights.original", "weights.retrained", "forget.records")
 
 
