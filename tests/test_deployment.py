@@ -143,7 +143,7 @@ def test_retiring_a_class_waits_for_the_operator(deployed):
     assert request in deployed.cli("status", deployed.directory).out
 
     assert deployed.cli("forget", deployed.directory, "--request", request).code == 0
-    assert deployed.at_site("south")["requests"][0]["verdict"] == "forgotten"
+    assert deployed.at_site("south")["requests"][0]["verdict"] == "suppressed"
     deployed.train(4)
     assert not any(3 in classes for classes in deployed.state.rounds[-1].classes.values())
 

@@ -15,7 +15,7 @@ from fedunlearn.units import percent
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-COLOURS = {"exact": "green", "forgotten": "green", "inconclusive": "yellow"}
+COLOURS = {"exact": "green", "forgotten": "green", "suppressed": "yellow", "inconclusive": "yellow"}
 
 
 def show_table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> None:

@@ -124,7 +124,7 @@ def _done(receipt: Receipt) -> Iterator[str]:
 def _shows(receipt: Receipt) -> Iterator[str]:
     if receipt.forget_set and (trait := receipt.forget_set.of_trait):
         yield (
-            f"{trait.records:,} of the records share a trait, such as a mark on the image, that "
+            f"{trait.records or 'Some'} of the records share a mark or another trigger that "
             "the model had learned to take as the sign of their label."
         )
     yield from dict.fromkeys(receipt.reasons + receipt.refusals)
