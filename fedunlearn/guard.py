@@ -1,17 +1,20 @@
 """The server's own check of a candidate, on validation data that no client sees."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedunlearn.data.records import Integers, Mask
 from fedunlearn.evidence.chance import at_least
-from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, overall
-from fedunlearn.evidence.verdicts import CLASS_CEILING
+from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, by_part, overall
+from fedunlearn.evidence.observation import Head, Observed, correct_with
+from fedunlearn.evidence.verdicts import CEILINGS, RESTORED_CEILING
+from fedunlearn.weights import Weights
 
 LEVEL = 0.05
 NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
+UNCHANGED = "The weights were left bit for bit as they were, so no change points at the records."
 
 
 @dataclass(frozen=True)
@@ -19,27 +22,60 @@ class Ruling:
     verdict: Verdict
     reasons: list[str]
     refusals: list[str]
+    parts: list[Finding] = field(default_factory=list)
+    """The final finding on each part of the request that was measured."""
 
 
 def rule(
     findings: Sequence[Finding],
     *,
-    labels: Integers,
+    validation: Observed,
     baseline: Mask,
-    correct: Mask,
+    original_head: Head,
+    unchanged: bool,
     classes: Sequence[str],
     gone: Collection[int],
     erased: Collection[int],
     budget: float,
 ) -> Ruling:
-    """Join the requester's findings and the guard's. `erased` classes must be gone by now."""
-    survivors = surviving_classes(labels=labels, correct=correct, classes=classes, erased=erased)
-    findings = [NOT_FINITE] if NOT_FINITE in findings else [*findings, *survivors]
+    """Join the requester's findings and the guard's.
+
+    `validation` is what the candidate makes of the server's images. The `gone` classes do not
+    count toward the cost, and the `erased` ones must no longer be given.
+    """
+    if NOT_FINITE in findings:
+        return Ruling(NOT_FINITE.verdict, [NOT_FINITE.reason], [NOT_FINITE.reason])
+    survivors = surviving_classes(validation, original_head, classes, gone=gone, erased=erased)
+    of_class = next((finding for finding in findings if finding.part == "class"), None)
+    if survivors and of_class:
+        # What the class earned on the requester's images did not hold, so it is not repeated.
+        findings = [f for f in findings if f is not of_class or f.verdict in REFUSED]
+        label = of_class.model_dump(include={"part", "records"})
+        survivors = [survivor.model_copy(update=label) for survivor in survivors]
+    findings = [*findings, *survivors]
     refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
     refusals += objections(
-        labels=labels, baseline=baseline, correct=correct, classes=classes, gone=gone, budget=budget
+        labels=validation.labels,
+        baseline=baseline,
+        correct=validation.correct,
+        classes=classes,
+        gone=gone,
+        budget=budget,
     )
-    return Ruling(overall(findings), [finding.reason for finding in findings], refusals)
+    reasons = [finding.reason for finding in findings]
+    if of_class:
+        reasons += [
+            f'The validation data has no image of class "{classes[label]}" to test the model on.'
+            for label in erased
+            if label not in validation.labels
+        ]
+    if unchanged and not refusals:
+        reasons.append(UNCHANGED)
+    return Ruling(overall(findings), reasons, refusals, by_part(findings))
+
+
+def is_unchanged(candidate: Weights, original: Weights) -> bool:
+    return all(candidate[name].tobytes() == array.tobytes() for name, array in original.items())
 
 
 def objections(
@@ -75,17 +111,24 @@ def objections(
 
 
 def surviving_classes(
-    *, labels: Integers, correct: Mask, classes: Sequence[str], erased: Collection[int]
+    validation: Observed,
+    original_head: Head,
+    classes: Sequence[str],
+    *,
+    gone: Collection[int],
+    erased: Collection[int],
 ) -> list[Finding]:
-    """Check on images that the requester never saw that classes which must be gone are gone."""
-    return [
-        Finding(
-            verdict="not-forgotten",
-            reason=f'The model recognises class "{classes[label]}" in the server\'s own images.',
-        )
-        for label in erased
-        if correct[labels == label].sum() > CLASS_CEILING * np.sum(labels == label)
-    ]
+    """Test on images that the requester never saw that classes which must be gone are gone."""
+    reasons, others = [], validation[~validation.records.having(gone)]
+    for label in erased:
+        own = validation[validation.labels == label]
+        recognises = f'recognises class "{classes[label]}" in the validation images'
+        restored = correct_with(original_head, own, others)
+        if own.correct.sum() > CEILINGS["class"] * len(own):
+            reasons.append(f"The model still {recognises}.")
+        elif restored is not None and restored.sum() > RESTORED_CEILING * len(own):
+            reasons.append(f"With its original last layer put back, the model {recognises}.")
+    return [Finding(verdict="not-forgotten", reason=reason) for reason in reasons]
 
 
 def _is_real(before: Mask, after: Mask) -> bool:

@@ -45,7 +45,8 @@ def run_audit(
 
     metrics = findings.metrics | _server_metrics(run, models, assignment.roster.retired)
     for row in metrics.values():
-        row["gap"] = row["candidate"] - row["retrained"]
+        if "retrained" in row:
+            row["gap"] = row["candidate"] - row["retrained"]
     audit = Audit(
         verdict=overall(findings.conclusions),
         conclusions=findings.conclusions,

@@ -1,13 +1,13 @@
 """Weighs the requester's findings and the guard's, and decides whether a candidate is used."""
 
 import time
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from fedunlearn import guard
 from fedunlearn.data.records import Mask
-from fedunlearn.evidence.findings import Finding, Verdict
+from fedunlearn.evidence.assessment import NO_RECORDS
+from fedunlearn.evidence.findings import REFUSED, Finding, Verdict, after_audit
+from fedunlearn.evidence.observation import frozen_head, observe
 from fedunlearn.receipt import Audit
 from fedunlearn.settings import Guard
 from fedunlearn.weights import is_finite
@@ -18,6 +18,11 @@ EXACT = "The model was trained again from the start, without the data."
 UNMEASURED = Finding(
     verdict="inconclusive", reason="The requester did not measure the candidate on its records."
 )
+STILL_REFUSED = Finding(
+    verdict="not-forgotten",
+    reason="An earlier attempt was refused and this one measured nothing, so the refusal stands.",
+)
+RECORDS_GONE = "The images that the request named are gone, so no candidate can be tested on them."
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Review:
     verdict: Verdict
     reasons: list[str]
     refusals: list[str]
+    parts: list[Finding]
+    """The final finding on each part of the request. An exact one needs none."""
     gone: set[int]
     before: Mask
     after: Mask
@@ -50,28 +57,50 @@ def review(
     gone = {*assignment.roster.retired, *leaving, *_untaught(run)}
     finite = is_finite(candidate.weights)
     before = run.validate(assignment.weights)
-    after = run.validate(candidate.weights) if finite else np.zeros_like(before)
+    original_head = frozen_head(run.model.load(assignment.weights))
+    validation = observe(run.model.load(candidate.weights), run.validation)
 
     if finite and assignment.method.exact:
         # The guard has no say: were retraining refused for its cost, there would be no way out.
         ruling = guard.Ruling("exact", [EXACT], [])
     else:
-        findings = reply.findings.conclusions if reply else [UNMEASURED]
-        if audit and (audit.tests or reply):
-            # The cheap findings guess at what a retrained model would do. The audit has one.
-            findings = audit.conclusions
+        findings = _findings(run, assignment, candidate, audit) if finite else [guard.NOT_FINITE]
         ruling = guard.rule(
-            findings if finite else [guard.NOT_FINITE],
-            labels=run.validation.labels,
+            findings,
+            validation=validation,
             baseline=run.from_digits(state.baseline) if state.baseline else before,
-            correct=after,
+            original_head=original_head,
+            unchanged=guard.is_unchanged(candidate.weights, assignment.weights),
             classes=state.classes,
             gone=gone,
             erased=sorted(leaving | state.erased),
             budget=settings.budget,
         )
-    reasons, seconds = ruling.reasons + candidate.notes, time.perf_counter() - started
-    return Review(ruling.verdict, reasons, ruling.refusals, gone, before, after, seconds)
+        if request.records and NO_RECORDS in findings:
+            ruling = replace(ruling, refusals=[*ruling.refusals, RECORDS_GONE])
+    return Review(
+        verdict=ruling.verdict,
+        reasons=ruling.reasons + candidate.notes,
+        refusals=ruling.refusals,
+        parts=ruling.parts,
+        gone=gone,
+        before=before,
+        after=validation.correct & finite,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _findings(
+    run: Run, assignment: Assignment, candidate: Candidate, audit: Audit | None
+) -> list[Finding]:
+    """Gather what was measured on the request's records. A lack of it overrules no refusal."""
+    reported = candidate.reply.findings.conclusions if candidate.reply else []
+    findings = after_audit(reported, audit.conclusions if audit else [])
+    if any(finding.part for finding in findings):
+        return findings
+    earlier = run.state.receipts.get(assignment.request.id)
+    standing = [STILL_REFUSED] if earlier and earlier.verdict in REFUSED else []
+    return [*(findings or [UNMEASURED]), *standing]
 
 
 def _untaught(run: Run) -> set[int]:

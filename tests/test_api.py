@@ -72,7 +72,7 @@ def same_weights(a, b):
 def test_a_marker_leaves_a_copy_of_a_plain_model(model, data):
     before = copy.deepcopy(model)
     outcome = fedunlearn.unlearn(model, **data)
-    assert (outcome.verdict, outcome.classes_gone) == ("forgotten", [])
+    assert (outcome.verdict, outcome.classes_gone) == ("suppressed", [])
     assert marker_success(model, data) > 0.9 > 0.03 > marker_success(outcome.model, data)
     assert outcome.accuracy_after > outcome.accuracy_before - 0.02
     assert same_weights(model, before)
@@ -98,17 +98,17 @@ def test_data_gives_the_same_result_in_any_form(form, model, data):
 def test_a_refused_candidate_is_not_handed_out_as_the_model(model, data):
     outcome = fedunlearn.unlearn(model, **data, method="finetune", settings={"lr": 0})
     assert (outcome.verdict, outcome.accepted) == ("not-forgotten", False)
-    with pytest.raises(fedunlearn.Failure, match="still recognises"):
+    with pytest.raises(fedunlearn.Failure, match="still gives"):
         _ = outcome.model
 
 
 def test_an_audit_tells_an_unchanged_model_from_a_clean_one(model, data):
     clean = trained(data["retain"])
-    for retrained in (None, clean):
+    for retrained, best in ((None, "suppressed"), (clean, "forgotten")):
         assert (
             fedunlearn.audit(model, model, **data, retrained=retrained).verdict == "not-forgotten"
         )
-        assert fedunlearn.audit(model, clean, **data, retrained=retrained).verdict == "forgotten"
+        assert fedunlearn.audit(model, clean, **data, retrained=retrained).verdict == best
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_only_the_named_client_gets_the_model(grid, model, data):
     own = {"validation": (images[:300], labels[:300]), "reference": (images[300:], labels[300:])}
     outcome = request_unlearning(grid, model, client="north", request="r-1", **own)
     assert [sent for sent in grid.sent if sent[1] != "query.name"] == [("north", "train.unlearn")]
-    assert outcome.verdict == "forgotten"
+    assert outcome.verdict == "suppressed"
     assert marker_success(outcome.model, data) < 0.03
 
     ruinous = {"method": "neggrad", "settings": {"lr": 0.3}}

@@ -177,7 +177,7 @@ def test_a_pooled_job_passes_the_same_guard_and_only_the_requester_is_messaged(c
     assert cli.grid.sent == [("client-0", "evaluate.candidate")]
 
     receipt = cli.forget(marked, "client-0", *what)
-    assert receipt["verdict"] == "forgotten"
+    assert receipt["verdict"] == "suppressed"
     assert "read the records of every client" in receipt["reasons"][-1]
     assert cli.status(marked)["test"]["marker_success"] <= 0.03
 

@@ -11,14 +11,18 @@ from fedunlearn.evidence.estimate import Estimate
 from fedunlearn.evidence.findings import (
     LEVEL,
     Change,
-    Erasure,
     Finding,
+    Findings,
     Interval,
     Ordinary,
+    after_audit,
     overall,
 )
+from fedunlearn.evidence.findings import Test as AuditTest
 from fedunlearn.evidence.membership import membership_auc
 from fedunlearn.evidence.observation import Observed
+
+UNSURE = Finding(verdict="inconclusive", reason="")
 
 
 def records(labels, patients=None):
@@ -61,27 +65,28 @@ def test_many_records_of_few_patients_are_too_few_to_judge():
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "refreshed", "head", "verdict"),
+    ("before", "after", "refreshed", "head", "confusion", "verdict"),
     [
-        (1.0, 0.0, 0.0, 0.0, "forgotten"),
-        (1.0, 0.08, 0.0, 0.0, "not-forgotten"),
-        (1.0, 0.0, 0.9, 0.0, "not-forgotten"),
-        (1.0, 0.0, 0.0, 0.9, "not-forgotten"),
-        (0.02, 0.0, 0.0, None, "inconclusive"),
+        (1.0, 0.0, 0.0, 0.0, 0.1, "suppressed"),
+        (1.0, 0.08, 0.0, 0.0, 0.1, "not-forgotten"),
+        (1.0, 0.0, 0.9, 0.0, 0.1, "not-forgotten"),
+        (1.0, 0.0, 0.0, 0.9, 0.1, "not-forgotten"),
+        (0.02, 0.0, 0.0, None, 0.0, "inconclusive"),
+        (0.9, 0.0, 0.0, 0.0, 0.9, "inconclusive"),
     ],
 )
 def test_an_erasure_must_be_measurable_before_and_hold_after(
-    before, after, refreshed, head, verdict
+    before, after, refreshed, head, confusion, verdict
 ):
     rate = Change(before=before, after=after, refreshed=refreshed)
-    figures = Erasure(records=100, label_rate=rate, with_original_head=head)
-    assert verdicts.judge_erasure(figures, "it", 0.03).verdict == verdict
+    found = verdicts.judge_erasure("trigger", rate, restored=head, images=100, confusion=confusion)
+    assert found.verdict == verdict
 
 
 @pytest.mark.parametrize(
     ("aucs", "accuracy", "verdict"),
     [
-        ((0.70, 0.52, 0.52), 0.9, "forgotten"),
+        ((0.70, 0.52, 0.52), 0.9, "inconclusive"),
         ((0.53, 0.50, 0.50), 0.9, "inconclusive"),
         ((0.56, 0.545, 0.545), 0.9, "not-forgotten"),
         ((0.70, 0.52, 0.70), 0.9, "not-forgotten"),
@@ -104,18 +109,70 @@ def test_ordinary_records_are_judged_in_both_directions(aucs, accuracy, verdict)
             *(dict(Interval(value=a, low=a - 0.05, high=a + 0.05)) for a in aucs)
         ).model_dump(),
     )
-    assert verdicts.judge_ordinary(figures).verdict == verdict
-    assert verdicts.judge_ordinary(figures, steered=True).verdict != "forgotten"
+    assert verdicts.judge_ordinary(figures, figures.records).verdict == verdict
 
 
-def test_not_forgotten_outranks_everything_and_doubt_blocks_forgotten():
-    def finding(verdict, **fields):
-        return Finding(verdict=verdict, reason="", **fields)
+def findings(text):
+    """Read pairs such as `class:suppressed`. A finding without a part is about the whole."""
+    pairs = (pair.split(":") for pair in text.split())
+    return [Finding(part=part or None, verdict=verdict, reason="") for part, verdict in pairs]
 
-    done = finding("forgotten")
-    assert overall([done, finding("over-forgotten"), finding("not-forgotten")]) == "not-forgotten"
-    assert overall([done, finding("inconclusive")]) == "forgotten"
-    assert overall([done, finding("inconclusive", doubt=True)]) == "inconclusive"
+
+@pytest.mark.parametrize(
+    ("parts", "verdict"),
+    [
+        ("", "inconclusive"),
+        ("trigger:forgotten ordinary:forgotten", "forgotten"),
+        ("trigger:forgotten ordinary:inconclusive", "suppressed"),
+        ("trigger:suppressed ordinary:forgotten", "suppressed"),
+        ("trigger:suppressed ordinary:inconclusive", "suppressed"),
+        ("class:inconclusive ordinary:forgotten", "inconclusive"),
+        ("class:forgotten :inconclusive", "suppressed"),
+        (":forgotten", "inconclusive"),
+        ("class:suppressed ordinary:over-forgotten", "over-forgotten"),
+        ("class:forgotten ordinary:over-forgotten :not-forgotten", "not-forgotten"),
+    ],
+)
+def test_a_request_is_forgotten_only_if_every_part_is(parts, verdict):
+    assert overall(findings(parts)) == verdict
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(5, "suppressed"), (200, "inconclusive")])
+def test_an_erased_trigger_does_not_vouch_for_many_records_that_went_unjudged(count, verdict):
+    assert overall([*findings("trigger:suppressed"), verdicts.judge_unmatched(count)]) == verdict
+
+
+def test_an_audit_overrules_only_the_parts_that_it_judged():
+    refused = findings("trigger:not-forgotten")
+    assert overall(after_audit(refused, findings(":inconclusive"))) == "not-forgotten"
+    assert overall(after_audit(refused, findings("trigger:forgotten"))) == "forgotten"
+
+
+@pytest.mark.parametrize(
+    ("label_rate", "relearning", "probe", "unaudited", "verdict"),
+    [
+        ("passed", "passed", "passed", "suppressed", "forgotten"),
+        ("passed", "passed", "failed", "suppressed", "suppressed"),
+        ("passed", "passed", "unclear", "suppressed", "suppressed"),
+        ("passed", "failed", "failed", "suppressed", "not-forgotten"),
+        ("passed", "unclear", "passed", "suppressed", "suppressed"),
+        ("unclear", "passed", "passed", "not-forgotten", "not-forgotten"),
+        ("blind", "blind", "failed", "inconclusive", "not-forgotten"),
+        ("blind", "blind", "passed", "inconclusive", "inconclusive"),
+    ],
+)
+def test_an_erasure_is_suppressed_when_only_the_probe_objects(
+    label_rate, relearning, probe, unaudited, verdict
+):
+    outcomes = {"label rate": label_rate, "relearning": relearning, "linear probe": probe}
+    tests = [AuditTest(name=name, outcome=found, figures={}) for name, found in outcomes.items()]
+    assert conclude("class", tests, Finding(verdict=unaudited, reason="")).verdict == verdict
+
+
+def test_findings_of_the_first_release_keep_their_words():
+    stored = {"conclusions": [{"verdict": "forgotten", "reason": "Gone.", "doubt": False}]}
+    (finding,) = Findings.model_validate(stored).conclusions
+    assert (finding.verdict, finding.part, finding.records) == ("forgotten", None, None)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +191,10 @@ def test_a_test_counts_only_with_its_controls(original, candidate, retrained, ve
     figures = {
         name: Estimate.mean_of(1.0 * (rows < 200 * rate), rows) for name, rate in rates.items()
     }
-    assert conclude("it", [read_test("rate", figures, two_sided=True)]).verdict == verdict
+    assert (
+        conclude("ordinary", [read_test("rate", figures, two_sided=True)], UNSURE).verdict
+        == verdict
+    )
 
 
 def confident(mean, seed):
@@ -165,25 +225,4 @@ def test_a_few_records_that_keep_a_third_of_their_label_do_not_pass():
     rows = np.arange(15)
     kept = {"original": 15, "candidate": 5, "retrained": 0}
     figures = {name: Estimate.mean_of(1.0 * (rows < count), rows) for name, count in kept.items()}
-    assert conclude("it", [read_test("rate", figures)]).doubt
-
-
-@pytest.mark.parametrize(
-    ("records", "lead", "verdict"),
-    [
-        (5, None, "forgotten"),
-        (200, None, "inconclusive"),
-        (200, 0.0, "forgotten"),
-        (200, 0.2, "inconclusive"),
-    ],
-)
-def test_an_erased_marker_does_not_vouch_for_records_that_went_unjudged(records, lead, verdict):
-    def around(value):
-        return Interval(value=value, low=value - 0.05, high=value + 0.05)
-
-    steady, auc = Change[float](before=0.9, after=0.9, refreshed=0.9), None
-    if lead is not None:
-        auc = Change[Interval](before=around(0.5 + lead), after=around(0.5), refreshed=around(0.5))
-    rest = Ordinary(records=records, accuracy=steady, unseen_accuracy=steady, membership_auc=auc)
-    marker = Finding(verdict="forgotten", reason="The marker is gone.")
-    assert overall([marker, verdicts.judge_ordinary(rest, steered=True)]) == verdict
+    assert read_test("rate", figures).outcome == "unclear"

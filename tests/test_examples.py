@@ -20,14 +20,14 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def test_an_ordinary_flower_app_gains_unlearning_in_a_few_lines():
     app, nodes = EXAMPLES / "flower-app", "num-supernodes=3 client-resources-num-cpus=1"
     log, _ = run("isolate", "flwr", "run", app, "--stream", "--federation-config", nodes)
-    assert float(re.search(r"Class 7 is forgotten; the others are at ([\d.]+)%", log)[1]) > 90
+    assert float(re.search(r"Class 7 is suppressed; the others are at ([\d.]+)%", log)[1]) > 90
     assert sum(file.read_text().count("# +") for file in app.glob("*.py")) <= 15
 
 
 def test_the_api_works_on_a_plain_model(capsys):
     runpy.run_path(str(EXAMPLES / "plain_model.py"))
     out = capsys.readouterr().out
-    assert "Unlearned: forgotten" in out
+    assert "Unlearned: suppressed" in out
     assert "The unchanged model, against a retrained one: not-forgotten" in out
 
 

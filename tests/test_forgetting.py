@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fedunlearn
+from fedunlearn import guard
 from fedunlearn.methods.maverick_paper import sensitivity
 from fedunlearn.training import descend
 from tests.conftest import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets
@@ -30,7 +31,7 @@ def test_a_marker_goes_and_stays_gone(withdraw, cli, marked):
     assert before["marker_success"] > 0.9
     what = ["--all"] if withdraw else ["--records", marked_ids(marked)]
     receipt = cli.forget(marked, "client-0", *what)
-    assert (receipt["verdict"], receipt["confirmed_by_retraining"]) == ("forgotten", False)
+    assert (receipt["verdict"], receipt["confirmed_by_retraining"]) == ("suppressed", False)
     for rounds in (8, 10):
         cli("train", marked, "--rounds", rounds)
         after = cli.status(marked)["test"]
@@ -42,7 +43,7 @@ def test_a_marker_stays_gone_through_long_rounds(cli, tmp_path):
     long = sets("training.epochs=3", "training.decay-after=3")
     marker = sets("scenario.marker.share=0.6", "scenario.marker.shade=255")
     cli("train", tmp_path / "f", "--seed", 1, "--clients", 3, "--rounds", 5, *long, *marker)
-    assert cli.forget(tmp_path / "f", "client-0", "--all")["verdict"] == "forgotten"
+    assert cli.forget(tmp_path / "f", "client-0", "--all")["verdict"] == "suppressed"
     cli("train", tmp_path / "f", "--rounds", 7)
     assert cli.status(tmp_path / "f")["test"]["marker_success"] <= 0.03
 
@@ -50,7 +51,7 @@ def test_a_marker_stays_gone_through_long_rounds(cli, tmp_path):
 def test_a_class_goes_and_stays_gone(cli, marked):
     before = cli.status(marked)["test"]["recall"]
     assert before.pop("7") > 0.8
-    assert cli.forget(marked, "client-2", "--class", "7")["verdict"] == "forgotten"
+    assert cli.forget(marked, "client-2", "--class", "7")["verdict"] == "suppressed"
     for rounds in (8, 10):
         cli("train", marked, "--rounds", rounds)
         after = cli.status(marked)["test"]["recall"]
@@ -63,22 +64,20 @@ def test_a_class_leaves_with_its_only_holder(cli, tmp_path):
     cli("train", tmp_path / "f", *MARKED_DIGITS, "--clients", 2, "--rounds", 6, *owner)
     assert cli.status(tmp_path / "f")["test"]["recall"]["4"] > 0.3
     receipt = cli.forget(tmp_path / "f", "client-1", "--all", *sets("guard.budget=5"))
-    assert (receipt["verdict"], receipt["classes_gone"]) == ("forgotten", ["4"])
+    assert (receipt["verdict"], receipt["classes_gone"]) == ("suppressed", ["4"])
     assert cli.status(tmp_path / "f")["test"]["recall"]["4"] == 0
 
 
-@pytest.mark.parametrize("count", [5, 200])
-def test_ordinary_records_keep_their_labels_and_earn_no_claim(count, cli, marked, tmp_path):
-    before = cli.status(marked)["test"]["accuracy"]
+@pytest.mark.parametrize("method", ["maverick", "sbs-sbc"])
+@pytest.mark.parametrize("count", [1, 200])
+def test_records_without_a_measurable_influence_leave_the_weights_alone(
+    count, method, cli, marked, tmp_path
+):
     ids = id_file(tmp_path, ids_at(marked, "client-1")[:count])
-    receipt = cli.forget(marked, "client-1", "--records", ids)
-    assert receipt["verdict"] == "inconclusive"
-    assert "--method retrain" in receipt["next_steps"][0]
-    assert receipt["model_after"] != receipt["model_before"]
-    assert cli.status(marked)["test"]["accuracy"] >= before - 0.011
-    if count > 5:
-        figures = receipt["forget_set"]["ordinary"]
-        assert figures["accuracy"]["after"] >= figures["unseen_accuracy"]["after"] - 0.03
+    receipt = cli.forget(marked, "client-1", "--records", ids, "--method", method)
+    assert (receipt["status"], receipt["verdict"]) == ("applied", "inconclusive")
+    assert receipt["model_after"] == receipt["model_before"]
+    assert guard.UNCHANGED in receipt["reasons"]
 
 
 def test_a_marker_is_removed_and_not_only_redirected(cli, marked, tmp_path):
@@ -124,7 +123,7 @@ def test_a_refused_request_stays_open_for_another_method(cli, marked):
     what = ["--records", marked_ids(marked), "--method", "maverick-paper", *idle]
     receipt = cli.forget(marked, "client-0", *what, code=3)
     assert (receipt["status"], receipt["verdict"]) == ("open", "not-forgotten")
-    assert "still recognises" in receipt["refusals"][0]
+    assert "still gives the trigger's label" in receipt["refusals"][0]
     assert model_of(marked) == before
     assert (
         cli("forget", marked, "--request", receipt["request"], "--json").json["status"] == "applied"
@@ -137,4 +136,4 @@ def test_closing_a_classs_output_alone_is_not_forgetting(cli, marked):
     )
     assert receipt["forget_set"]["of_class"]["label_rate"]["after"] == 0
     assert receipt["verdict"] == "not-forgotten"
-    assert "Only an output was suppressed" in receipt["refusals"][0]
+    assert "original last layer" in receipt["refusals"][0]

@@ -1,6 +1,10 @@
 import numpy as np
+import pytest
 
 from fedunlearn import guard
+from fedunlearn.data.records import Records
+from fedunlearn.evidence.findings import Finding
+from fedunlearn.evidence.observation import Observed
 from fedunlearn.store.events import Trained
 from fedunlearn.store.federation import Federation
 from tests.conftest import id_file, ids_at, marked_ids, model_of
@@ -31,10 +35,38 @@ def test_halving_a_small_classs_recall_is_refused_unless_it_is_gone():
     assert objections(labels, slice(12), gone=[2]) == []
 
 
-def test_a_class_that_the_server_still_sees_is_not_forgotten():
-    labels = np.arange(200) % 2
-    found = guard.surviving_classes(labels=labels, correct=labels == 1, classes="ab", erased=[0, 1])
-    assert [(f.verdict, '"b"' in f.reason) for f in found] == [("not-forgotten", True)]
+def ruling_on(labels, *, given, in_features):
+    """The requester found class "c" suppressed. The original head reads features as logits."""
+    records = Records.unrelated(np.zeros((len(labels), 1, 1, 1), np.uint8), labels)
+    claim = Finding(verdict="suppressed", reason="It is gone.", part="class", records=10)
+    return guard.rule(
+        [claim],
+        validation=Observed(records, np.eye(3)[given], np.eye(3)[in_features]),
+        baseline=np.ones(len(labels), bool),
+        original_head=lambda features: features,
+        unchanged=False,
+        classes="abc",
+        gone=[2],
+        erased=[2],
+        budget=2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("output", "features", "verdict"),
+    [(2, 2, "not-forgotten"), (0, 2, "not-forgotten"), (0, 0, "suppressed")],
+)
+def test_the_server_tests_a_class_on_its_own_images(output, features, verdict):
+    labels = np.arange(90) % 3
+    given, in_features = (np.where(labels == 2, label, labels) for label in (output, features))
+    ruling = ruling_on(labels, given=given, in_features=in_features)
+    assert [(p.part, p.verdict, p.records) for p in ruling.parts] == [("class", verdict, 10)]
+    assert (ruling.verdict, "It is gone." in ruling.reasons) == (verdict, not ruling.refusals)
+
+
+def test_a_class_that_the_server_could_not_test_is_named():
+    labels = np.arange(90) % 2
+    assert 'no image of class "c"' in ruling_on(labels, given=labels, in_features=labels).reasons[1]
 
 
 def test_the_budget_is_counted_from_the_last_round(cli, marked, tmp_path):
@@ -55,7 +87,6 @@ def test_the_budget_is_counted_from_the_last_round(cli, marked, tmp_path):
     federation.record(Trained(**fields))
 
     receipt = cli.forget(marked, "client-0", "--records", marked_ids(marked), code=3)
-    assert (receipt["status"], receipt["verdict"]) == ("open", "forgotten")
+    assert (receipt["status"], receipt["verdict"]) == ("open", "suppressed")
     assert "the budget is 2" in receipt["refusals"][0]
-    assert "--method retrain" in receipt["next_steps"][0]
     assert model_of(marked) == spent.sha256

@@ -9,7 +9,7 @@ from torch import nn
 from fedunlearn.api.plain import Data, Plain, task_for
 from fedunlearn.errors import BadInput
 from fedunlearn.evidence import audit as against_retraining
-from fedunlearn.evidence.findings import AuditFindings, Findings, Verdict, overall
+from fedunlearn.evidence.findings import AuditFindings, Finding, Findings, Verdict, by_part, overall
 from fedunlearn.guard import NOT_FINITE
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
@@ -20,6 +20,8 @@ from fedunlearn.weights import is_finite
 class Evidence:
     verdict: Verdict
     reasons: list[str]
+    parts: list[Finding]
+    """The verdict and count of each kind of record in the request."""
     findings: Findings = field(repr=False)
     comparison: AuditFindings | None = field(repr=False)
     """The tests and metrics against the retrained model, if one was given."""
@@ -38,8 +40,7 @@ def audit(
 ) -> Evidence:
     """Say whether `candidate` still shows what `forget` taught `original`. No model is changed.
 
-    Nothing is known of how the candidate was made, and it may have been aimed at the membership
-    test. So ordinary records are called forgotten only against a `retrained` model.
+    The verdict is `forgotten` only if a `retrained` model confirms every part of the request.
     """
     plain, task = task_for(
         original, forget=forget, retain=retain, unseen=unseen, gone=gone, seed=seed
@@ -47,7 +48,7 @@ def audit(
     if not (task.retain or task.reference):
         raise BadInput("Give retain or unseen: the records have to be held against others.")
     models = {"original": plain.model, "candidate": _alike(plain, "candidate", candidate)}
-    findings, comparison = task.assessed(models["candidate"], steered=True), None
+    findings, comparison = task.assessed(models["candidate"]), None
     conclusions = findings.conclusions
     if not is_finite(models["candidate"].weights()):
         conclusions = [NOT_FINITE]
@@ -55,7 +56,8 @@ def audit(
         models["retrained"] = _alike(plain, "retrained", retrained)
         comparison = against_retraining.audit(task.survey, models, findings, stream(seed, "audit"))
         conclusions = comparison.conclusions
-    return Evidence(overall(conclusions), [c.reason for c in conclusions], findings, comparison)
+    reasons = [conclusion.reason for conclusion in conclusions]
+    return Evidence(overall(conclusions), reasons, by_part(conclusions), findings, comparison)
 
 
 def _alike(plain: Plain, name: str, module: nn.Module) -> Classifier:

@@ -11,7 +11,8 @@ from fedunlearn.api.plain import Data, Plain, task_for
 from fedunlearn.configuration import dotted, parse
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, Failure
-from fedunlearn.evidence.findings import Findings, Verdict
+from fedunlearn.evidence.findings import Finding, Findings, Verdict
+from fedunlearn.evidence.observation import frozen_head, observe
 from fedunlearn.methods import DEFAULT, PREFIX, find_method
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.settings import Guard
@@ -22,6 +23,8 @@ from fedunlearn.weights import is_finite
 class Outcome:
     verdict: Verdict
     reasons: list[str]
+    parts: list[Finding]
+    """The verdict and count of each kind of record in the request."""
     refusals: list[str]
     """Why the candidate must not be used. Empty if it is accepted."""
     classes_gone: list[int]
@@ -69,7 +72,7 @@ def unlearn(
         raise BadInput("Give retain or unseen: other records have to hold the model steady.")
     checked = plain.records("validation", validation) or task.reference or task.retain
     candidate, seconds = task.solved_by(chosen, own)
-    findings = task.assessed(candidate, steered=chosen.steered)
+    findings = task.assessed(candidate)
     return guarded(plain, candidate, findings, checked, task.gone, limit, seconds)
 
 
@@ -82,12 +85,13 @@ def guarded(
     limit: Guard,
     seconds: float,
 ) -> Outcome:
-    before, after = (m.predict(validation) == validation.labels for m in (plain.model, candidate))
+    before, after = observe(plain.model, validation), observe(candidate, validation)
     ruling = guard.rule(
         findings.conclusions if is_finite(candidate.weights()) else [guard.NOT_FINITE],
-        labels=validation.labels,
-        baseline=before,
-        correct=after,
+        validation=after,
+        baseline=before.correct,
+        original_head=frozen_head(plain.model),
+        unchanged=guard.is_unchanged(candidate.weights(), plain.model.weights()),
         classes=[str(label) for label in range(candidate.classes)],
         gone=gone,
         erased=gone,
@@ -95,11 +99,13 @@ def guarded(
     )
     remaining = ~validation.having(gone)
     accuracy_before, accuracy_after = (
-        float(np.mean(hits[remaining])) if remaining.any() else np.nan for hits in (before, after)
+        float(seen.correct[remaining].mean()) if remaining.any() else np.nan
+        for seen in (before, after)
     )
     return Outcome(
         verdict=ruling.verdict,
         reasons=ruling.reasons,
+        parts=ruling.parts,
         refusals=ruling.refusals,
         classes_gone=gone,
         accuracy_before=accuracy_before,

@@ -1,13 +1,15 @@
 """The requester measures a candidate on its forget set. It works the same for every method."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedunlearn.data.records import Mask
+from fedunlearn.documents import Document
 from fedunlearn.evidence import verdicts
 from fedunlearn.evidence.findings import (
+    ERASED_PARTS,
     Change,
     Erasure,
     Finding,
@@ -15,62 +17,99 @@ from fedunlearn.evidence.findings import (
     Interval,
     Losses,
     Ordinary,
+    Part,
 )
 from fedunlearn.evidence.membership import membership_auc
-from fedunlearn.evidence.observation import Observed, observe
+from fedunlearn.evidence.observation import Observed, correct_with, observe
 from fedunlearn.evidence.refresh import refreshed
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import FEW
 
-HEAD_FITS = 0.8
 LOSS_EDGES = np.arange(-5, 2.1, 0.5)
-UNJUDGED = Finding(
+NO_RECORDS = Finding(
     verdict="inconclusive",
-    reason="Some records have no like in the reference set, so they could not be judged.",
+    reason="The requester has none of the request's images, so nothing was measured on them.",
 )
+BROKEN = Finding(verdict="not-forgotten", reason="The model's outputs are not finite.")
+D = TypeVar("D", bound=Document)
 
 
-def assess(
-    survey: Survey, candidate: Classifier, rng: np.random.Generator, *, steered: bool = False
-) -> Findings:
-    """`steered` says that the method aimed at the membership test, so passing it shows nothing."""
+def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> Findings:
+    """Measure a candidate on each part of the request, and judge each."""
+    if not len(survey.forget):
+        return Findings(conclusions=[NO_RECORDS])
     models = candidate, refreshed(candidate, survey.remaining, rng)
     # Each list holds what the original, the candidate and the refreshed candidate make of a set.
     forget = [survey.forget, *(observe(model, survey.forget.records) for model in models)]
     reference = [survey.reference, *(observe(model, survey.reference.records) for model in models)]
     if not all(np.isfinite(seen.logits).all() for seen in forget + reference):
-        broken = Finding(verdict="not-forgotten", reason="The model's outputs are not finite.")
-        return Findings(conclusions=[broken])
+        return Findings(conclusions=[BROKEN])
 
-    conclusions, of_class, of_trait, ordinary = [], None, None, None
-    if survey.of_class.any():
-        more = survey.reference.records.having(survey.leaving)
-        both = [f[survey.of_class] + r[more] for f, r in zip(forget, reference, strict=True)]
-        of_class = _erasure(both, survey, reference[1])
-        conclusions.append(verdicts.judge_erasure(of_class, "the class", verdicts.CLASS_CEILING))
-    if survey.of_trait.any():
-        of_trait = _erasure([seen[survey.of_trait] for seen in forget], survey, reference[1])
-        subject = "the trait that these records share"
-        conclusions.append(verdicts.judge_erasure(of_trait, subject, verdicts.TRAIT_CEILING))
-    if survey.comparable.any():
-        ordinary = _ordinary(
-            [seen[survey.comparable] for seen in forget],
-            [seen[survey.lent :] for seen in reference],
-        )
-        conclusions.append(verdicts.judge_ordinary(ordinary, steered=steered))
-    if unjudged := int(np.sum(~survey.erase & ~survey.comparable)):
-        conclusions.append(UNJUDGED.model_copy(update={"doubt": unjudged >= FEW}))
+    found, erasures, ordinary = dict[Part, Finding](), dict[Part, Erasure](), None
+    for part, rows in survey.parts.items():
+        stages, records, count = [f[rows] for f in forget], int(rows.sum()), survey.counts[part]
+        if part in ERASED_PARTS:
+            more = survey.reference.records.having(survey.leaving if part == "class" else [])
+            stages = [own + r[more] for own, r in zip(stages, reference, strict=True)]
+            rate, images = _accuracy(stages), len(stages[0])
+            hits = with_original_head(survey, stages[1], reference[1])
+            restored = None if hits is None else float(hits.mean())
+            confusion = _confusion(stages[0], survey.others)
+            finding = verdicts.judge_erasure(
+                part, rate, restored=restored, images=images, confusion=confusion
+            )
+            if records >= FEW:
+                erasures[part] = Erasure(
+                    records=count and images, label_rate=rate, with_original_head=restored
+                )
+        elif part == "ordinary":
+            figures = _ordinary(stages, [seen[survey.lent :] for seen in reference], count)
+            finding = verdicts.judge_ordinary(figures, records)
+            ordinary = figures if records >= FEW else None
+        else:
+            finding = verdicts.judge_unmatched(records)
+        found[part] = verdicts.capped(finding, part, records)
 
     whole = [seen[survey.reportable] for seen in forget]
-    return Findings(
-        conclusions=conclusions,
+    findings = Findings(
+        conclusions=labelled(survey, found),
         accuracy=_accuracy(whole) if survey.reportable.any() else None,
         losses=_losses(whole, reference, survey) if survey.reportable.any() else None,
-        of_class=of_class if survey.of_class.sum() >= FEW else None,
-        of_trait=of_trait if survey.of_trait.sum() >= FEW else None,
-        ordinary=ordinary if survey.comparable.sum() >= FEW else None,
+        of_class=erasures.get("class"),
+        of_trait=erasures.get("trigger"),
+        ordinary=ordinary,
     )
+    return blurred(survey, findings)
+
+
+def labelled(survey: Survey, found: Mapping[Part, Finding]) -> list[Finding]:
+    """Give each finding its part's name and count."""
+    return [
+        finding.model_copy(update={"part": part, "records": survey.counts[part]})
+        for part, finding in found.items()
+    ]
+
+
+def blurred(survey: Survey, figures: D) -> D:
+    """Round to two decimals if a count is withheld: an exact share gives its denominator away."""
+
+    def rounded(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: rounded(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [rounded(item) for item in value]
+        return round(value, 2) if isinstance(value, float) else value
+
+    if None not in survey.counts.values():
+        return figures
+    return figures.model_validate(rounded(figures.model_dump()))
+
+
+def with_original_head(survey: Survey, seen: Observed, reference: Observed) -> Mask | None:
+    """Say which records get their label from a candidate's features and the original last layer."""
+    others = reference[~reference.records.having(survey.gone)]
+    return correct_with(survey.original_head, seen, others)
 
 
 def _change(values: Sequence[float]) -> Change[float]:
@@ -81,26 +120,20 @@ def _accuracy(stages: Sequence[Observed]) -> Change[float]:
     return _change([seen.correct.mean() for seen in stages])
 
 
-def with_original_head(survey: Survey, seen: Observed, reference: Observed) -> Mask | None:
-    """Say which records get their label from a candidate's features and the original last layer.
+def _confusion(seen: Observed, others: Observed) -> float:
+    """Return how often these records' labels go to the other class that gets them most.
 
-    `None` if that layer no longer reads the features at all, as after training anew.
+    An untrained model gives one label to nearly every image. With no other images it is 1.
     """
 
-    def correct(observed: Observed) -> Mask:
-        return replace(observed, logits=survey.original_head(observed.features)).correct
+    def most(label: int) -> float:
+        strangers = others[others.labels != label]
+        given = np.bincount(strangers.labels, strangers.predictions == label)
+        shares = given / np.maximum(np.bincount(strangers.labels), FEW)
+        return float(shares.max()) if len(strangers) else 1.0
 
-    others = reference[~reference.records.having(survey.gone)]
-    return correct(seen) if correct(others).sum() >= HEAD_FITS * others.correct.sum() else None
-
-
-def _erasure(stages: Sequence[Observed], survey: Survey, reference: Observed) -> Erasure:
-    restored = with_original_head(survey, stages[1], reference)
-    return Erasure(
-        records=len(stages[0]),
-        label_rate=_accuracy(stages),
-        with_original_head=None if restored is None else restored.mean(),
-    )
+    labels, counts = np.unique(seen.labels, return_counts=True)
+    return float(np.average([most(label) for label in labels], weights=counts))
 
 
 def _losses(forget: Sequence[Observed], reference: Sequence[Observed], survey: Survey) -> Losses:
@@ -119,7 +152,9 @@ def _losses(forget: Sequence[Observed], reference: Sequence[Observed], survey: S
     )
 
 
-def _ordinary(forget: Sequence[Observed], reference: Sequence[Observed]) -> Ordinary:
+def _ordinary(
+    forget: Sequence[Observed], reference: Sequence[Observed], count: int | None
+) -> Ordinary:
     labels, counts = np.unique(forget[0].labels, return_counts=True)
     matched = [
         np.average([seen.correct[seen.labels == label].mean() for label in labels], weights=counts)
@@ -133,7 +168,7 @@ def _ordinary(forget: Sequence[Observed], reference: Sequence[Observed]) -> Ordi
     if before and after and again:
         auc = Change[Interval](before=before, after=after, refreshed=again)
     return Ordinary(
-        records=len(forget[0]),
+        records=count,
         accuracy=_accuracy(forget),
         unseen_accuracy=_change(matched),
         membership_auc=auc,

@@ -59,6 +59,11 @@ def rmia_scores(target: Observed, reference: Observed) -> Floats:
     return scores
 
 
+def difference_scores(after: Observed, before: Observed) -> Floats:
+    """The difference attack: how far each label's log-odds fell from one model to the next."""
+    return before.margins - after.margins
+
+
 def probe(fitted_on: Observed, asked: Observed) -> Mask:
     """Fit a new last layer on a model's features, and say which records get their label from it."""
     head = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))

@@ -1,13 +1,14 @@
 """Grad-CAM (Selvaraju et al., 2017): where in an image a model finds its answer."""
 
+import logging
 from collections import Counter
 from contextlib import ExitStack
 
 import torch
-from captum.attr import LayerGradCam
 from torch import Tensor, nn
 
 from fedunlearn.data.records import Records
+from fedunlearn.errors import one_line
 from fedunlearn.evidence.findings import Attention
 from fedunlearn.models.classifier import Classifier
 
@@ -15,7 +16,20 @@ SMALLEST_MAP = 4
 
 
 def attention(model: Classifier, records: Records) -> Attention | None:
-    """`None` for a network that has no maps."""
+    """Return the maps, or `None` if the network has none that Grad-CAM can take.
+
+    They only illustrate a report, so no failure here may stop a request.
+    """
+    try:
+        return _grad_cam(model, records)
+    except Exception as error:  # the user's own network
+        logging.getLogger(__name__).warning("No Grad-CAM maps: %s", one_line(error))
+        return None
+
+
+def _grad_cam(model: Classifier, records: Records) -> Attention | None:
+    from captum.attr import LayerGradCam  # a broken installation must not stop a request either
+
     inputs, predictions = model.inputs(records.images), model.predict(records)
     if not len(records) or (stage := _last_stage_with_a_map(model, inputs[:1])) is None:
         return None

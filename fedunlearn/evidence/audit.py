@@ -6,10 +6,18 @@ import numpy as np
 
 from fedunlearn.data.records import Mask
 from fedunlearn.evidence import attacks
-from fedunlearn.evidence.assessment import UNJUDGED, with_original_head
-from fedunlearn.evidence.controls import conclude, read_test
+from fedunlearn.evidence.assessment import blurred, labelled, with_original_head
+from fedunlearn.evidence.controls import LABEL_RATE, PROBE, conclude, read_test
 from fedunlearn.evidence.estimate import Estimate
-from fedunlearn.evidence.findings import REFUSED, AuditFindings, Finding, Findings, Test
+from fedunlearn.evidence.findings import (
+    ERASED_PARTS,
+    SUBJECTS,
+    AuditFindings,
+    Finding,
+    Findings,
+    Part,
+    Test,
+)
 from fedunlearn.evidence.membership import can_be_judged
 from fedunlearn.evidence.metrics import View, loss_aucs, metrics_of, rmia_aucs
 from fedunlearn.evidence.refresh import refreshed
@@ -18,23 +26,24 @@ from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import FEW
 
 Views = Mapping[str, View]
-TOO_FEW = Finding(
-    verdict="inconclusive", reason="Some records are too few to compare with a retrained model."
-)
 
 
 def audit(
     survey: Survey,
     models: Mapping[str, Classifier],
-    cheap: Findings,
+    unaudited: Findings,
     rng: np.random.Generator,
     *,
     trained_anew: bool = False,
 ) -> AuditFindings:
-    """`models` has the original, candidate and retrained, and perhaps a relearned and second_seed.
+    """Judge each part of the request. One that is too small to test keeps its `unaudited` finding.
 
+    `models` has the original, candidate and retrained, and perhaps a relearned and second_seed.
     A candidate that was `trained_anew` has features that the original head cannot judge.
     """
+    found: dict[Part, Finding] = {f.part: f for f in unaudited.conclusions if f.part}
+    if not found:
+        return AuditFindings(conclusions=unaudited.conclusions, tests={}, metrics={})
     views = {name: View.of(model, survey) for name, model in models.items()}
     relearned = views.pop("relearned", None)
     again = {
@@ -45,34 +54,22 @@ def audit(
         attacked["relearning"] = views | {"candidate": relearned}
 
     tests = {}
-    for subject, rows in {
-        "the class": survey.of_class,
-        "the shared trait": survey.of_trait,
-    }.items():
-        if rows.sum() >= FEW:
-            tests[subject] = list(_erasure_tests(survey, rows, views, attacked, trained_anew))
-    if can_be_judged(survey.forget.records[survey.comparable]):
-        tests["the ordinary records"] = list(_ordinary_tests(survey, views, attacked))
-    parts = survey.of_class, survey.of_trait, survey.comparable
-    # Many records of a few patients may hide much, so they leave the whole request in doubt.
-    many = bool(survey.comparable.sum() >= FEW and "the ordinary records" not in tests)
-    untested = len(tests) < sum(part.any() for part in parts)
-    left_out = [TOO_FEW.model_copy(update={"doubt": many})] if untested else []
-
-    others = ~survey.erase & ~survey.comparable
-    if others.sum() >= FEW:
-        # Unseen records are no yardstick for these, but a retrained model is.
-        accuracy = read_test("accuracy", _rates(views, others), two_sided=True)
-        tests["the records unlike any unseen ones"] = [accuracy]
-    conclusions = [conclude(subject, own) for subject, own in tests.items()] + left_out
-    if 0 < others.sum() < FEW:
-        conclusions.append(UNJUDGED)
-    if left_out or any(conclusion.doubt for conclusion in conclusions):
-        # Where the audit cannot tell, it cannot overrule a refusal either.
-        conclusions += [finding for finding in cheap.conclusions if finding.verdict in REFUSED]
-    return AuditFindings(
-        conclusions=conclusions, tests=tests, metrics=metrics_of(survey, views, rng)
-    )
+    for part, rows in survey.parts.items():
+        if rows.sum() < FEW or (
+            part == "ordinary" and not can_be_judged(survey.forget.records[rows])
+        ):
+            continue
+        if part in ERASED_PARTS:
+            own = list(_erasure_tests(survey, rows, views, attacked, trained_anew))
+        elif part == "ordinary":
+            own = list(_ordinary_tests(survey, views, attacked))
+        else:
+            # Unseen records are no yardstick for these, but a retrained model is.
+            own = [read_test("accuracy", _rates(views, rows), two_sided=True)]
+        tests[SUBJECTS[part]], found[part] = own, conclude(part, own, found[part])
+    metrics = metrics_of(survey, views, rng)
+    findings = AuditFindings(conclusions=labelled(survey, found), tests=tests, metrics=metrics)
+    return blurred(survey, findings)
 
 
 def _rates(
@@ -89,7 +86,7 @@ def _erasure_tests(
 ) -> Iterator[Test]:
     plain, candidate = _rates(views, rows), views["candidate"]
     # An erased label may fall below retraining's, unless retraining would have left it alone.
-    yield read_test("label rate", plain, two_sided=read_test("", plain).outcome == "blind")
+    yield read_test(LABEL_RATE, plain, two_sided=read_test("", plain).outcome == "blind")
     for attack, changed in attacked.items():
         yield read_test(attack, _rates(changed, rows))
     restored = with_original_head(survey, candidate.forget, candidate.reference)
@@ -98,12 +95,15 @@ def _erasure_tests(
         yield read_test("original head", plain | put_back)
     if len(survey.reference.records.classes) > 1:
         probed = _rates(views, rows, lambda view: attacks.probe(view.reference, view.forget))
-        yield read_test("linear probe", probed)
+        yield read_test(PROBE, probed)
 
 
 def _ordinary_tests(survey: Survey, views: Views, attacked: Mapping[str, Views]) -> Iterator[Test]:
     yield read_test("loss attack", loss_aucs(survey, views), two_sided=True)
-    yield read_test("RMIA", rmia_aucs(survey, views), two_sided=True)
+    rmia = rmia_aucs(survey, views)
+    if "retrained" not in rmia:
+        rmia["chance"] = Estimate(0.5, 0 * rmia["original"].patients, 0 * rmia["original"].unseen)
+    yield read_test("RMIA", rmia, two_sided=True)
     yield read_test("accuracy", _rates(views, survey.comparable), two_sided=True)
     for attack, changed in attacked.items():
         yield read_test(attack, loss_aucs(survey, changed))

@@ -1,14 +1,26 @@
 """What the requester reports: aggregates about its forget set, and the verdict that they give."""
 
 from collections.abc import Sequence
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar, get_args
 
 from fedunlearn.documents import Document
 
 LEVEL = 0.01
-Verdict = Literal["not-forgotten", "over-forgotten", "forgotten", "inconclusive", "exact"]
-RANKING: tuple[Verdict, ...] = ("not-forgotten", "over-forgotten", "forgotten", "inconclusive")
-REFUSED = RANKING[:2]
+Verdict = Literal[
+    "not-forgotten", "over-forgotten", "inconclusive", "suppressed", "forgotten", "exact"
+]
+"""From the worst to the best."""
+REFUSED: tuple[Verdict, ...] = ("not-forgotten", "over-forgotten")
+Part = Literal["class", "trigger", "ordinary", "unmatched"]
+"""A kind of record in a request. `unmatched` ones have no unseen records to be compared with."""
+ERASED_PARTS: tuple[Part, ...] = ("class", "trigger")
+"""The parts whose label the model must stop giving."""
+SUBJECTS: dict[Part, str] = {
+    "class": "the class",
+    "trigger": "the trigger",
+    "ordinary": "the ordinary records",
+    "unmatched": "the unmatched records",
+}
 Outcome = Literal["passed", "failed", "overshot", "unclear", "blind"]
 T = TypeVar("T")
 
@@ -29,7 +41,7 @@ class Change(Document, Generic[T]):
 class Erasure(Document):
     """Records whose label must go. `label_rate` is the share of them that get it."""
 
-    records: int
+    records: int | None
     label_rate: Change[float]
     with_original_head: float | None
     """The candidate's label rate with the original model's last layer, if that still fits."""
@@ -38,7 +50,7 @@ class Erasure(Document):
 class Ordinary(Document):
     """Records that must come to look like unseen ones."""
 
-    records: int
+    records: int | None
     accuracy: Change[float]
     unseen_accuracy: Change[float]
     membership_auc: Change[Interval] | None
@@ -47,8 +59,12 @@ class Ordinary(Document):
 class Finding(Document):
     verdict: Verdict
     reason: str
+    part: Part | None = None
+    """`None` for a finding about the whole candidate."""
+    records: int | None = None
+    """The part's size. `None` if it is under ten, or would give away a size under ten."""
     doubt: bool = False
-    """An open question that keeps the whole request from being called forgotten."""
+    """Ten or more records that no test could judge. The whole request then earns nothing."""
 
 
 class Losses(Document):
@@ -96,9 +112,32 @@ class Attention(Document):
     maps: list[list[list[int]]]
 
 
-def overall(conclusions: Sequence[Finding]) -> Verdict:
-    """One part that failed fails the request."""
-    given = {conclusion.verdict for conclusion in conclusions}
-    if any(conclusion.doubt for conclusion in conclusions):
-        given.discard("forgotten")
-    return next((verdict for verdict in RANKING if verdict in given), "inconclusive")
+def overall(findings: Sequence[Finding]) -> Verdict:
+    """Return a request's verdict.
+
+    One refusal refuses it. It is `forgotten` only if every part is, and else `suppressed` if the
+    label of a class or a trigger is gone. No finding at all is `inconclusive`.
+    """
+    given = {finding.verdict for finding in findings}
+    if refused := [verdict for verdict in REFUSED if verdict in given]:
+        return refused[0]
+    if given == {"forgotten"} and all(finding.part for finding in findings):
+        return "forgotten"
+    erased = any(f.part in ERASED_PARTS and f.verdict != "inconclusive" for f in by_part(findings))
+    return "suppressed" if erased and not any(f.doubt for f in findings) else "inconclusive"
+
+
+def by_part(findings: Sequence[Finding]) -> list[Finding]:
+    """Return one finding for each part: its worst, with the count that the requester gave."""
+    parts = []
+    for part in SUBJECTS:
+        if own := [finding for finding in findings if finding.part == part]:
+            worst = min(own, key=lambda finding: get_args(Verdict).index(finding.verdict))
+            parts.append(worst.model_copy(update={"records": own[0].records}))
+    return parts
+
+
+def after_audit(unaudited: Sequence[Finding], audited: Sequence[Finding]) -> list[Finding]:
+    """Replace the findings on the parts that an audit judged. All others stand."""
+    judged = {finding.part for finding in audited} - {None}
+    return list(dict.fromkeys([*(f for f in unaudited if f.part not in judged), *audited]))

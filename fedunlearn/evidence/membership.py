@@ -45,6 +45,11 @@ def membership_auc(
     return Interval(value=auc.value, low=low, high=high)
 
 
+def is_visible(auc: Interval) -> bool:
+    """Whether records measurably stand out from unseen ones by their low loss."""
+    return auc.low > 0.5
+
+
 def _placements(scores: Floats, others: Floats) -> Floats:
     """For each score, the share of `others` below it; a tie counts half."""
     below, not_above = (np.searchsorted(np.sort(others), scores, s) for s in ("left", "right"))

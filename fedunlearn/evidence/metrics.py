@@ -31,29 +31,37 @@ class View:
 
 
 def loss_aucs(survey: Survey, views: Mapping[str, View]) -> dict[str, Estimate]:
-    return _aucs(survey, survey.comparable, views, "original", lambda seen, _: seen.margins)
+    return {
+        name: _auc(survey, survey.comparable, view, view, lambda seen, _: seen.margins)
+        for name, view in views.items()
+    }
 
 
 def rmia_aucs(survey: Survey, views: Mapping[str, View]) -> dict[str, Estimate]:
-    return _aucs(survey, survey.comparable, views, "retrained", attacks.rmia_scores)
+    """Attack each model with the retrained one as RMIA's reference model.
+
+    No model can be its own reference, so the retrained one is attacked only if there is a second.
+    """
+    references = dict.fromkeys(views, "retrained") | {"retrained": "second_seed"}
+    return {
+        name: _auc(survey, survey.comparable, view, views[references[name]], attacks.rmia_scores)
+        for name, view in views.items()
+        if references[name] in views
+    }
 
 
-def _aucs(
+def _auc(
     survey: Survey,
     rows: Mask,
-    views: Mapping[str, View],
-    known: str,
+    view: View,
+    known: View,
     score: Callable[[Observed, Observed], Floats],
-) -> dict[str, Estimate]:
-    """Attack each model, with a `score` that may also use the model named `known`."""
-
-    def auc(view: View) -> Estimate:
-        own, unseen = view.forget[rows], view.reference[survey.lent :]
-        own_scores = score(own, views[known].forget[rows])
-        unseen_scores = score(unseen, views[known].reference[survey.lent :])
-        return auc_estimate(own.records, own_scores, unseen.records, unseen_scores)
-
-    return {name: auc(view) for name, view in views.items()}
+) -> Estimate:
+    """Attack one model, with a `score` that may also use another, `known` to the attacker."""
+    own, unseen = view.forget[rows], view.reference[survey.lent :]
+    own_scores = score(own, known.forget[rows])
+    unseen_scores = score(unseen, known.reference[survey.lent :])
+    return auc_estimate(own.records, own_scores, unseen.records, unseen_scores)
 
 
 def metrics_of(
@@ -81,9 +89,10 @@ def metrics_of(
         aucs = {"membership_auc": loss_aucs(survey, views), "rmia_auc": rmia_aucs(survey, views)}
     matched = rows & survey.forget.records.having(survey.unseen.records.classes)
     if matched.sum() >= FEW:
-        aucs["difference_attack_auc"] = _aucs(
-            survey, matched, views, "original", lambda seen, before: before.margins - seen.margins
-        )
+        aucs["difference_attack_auc"] = {
+            name: _auc(survey, matched, view, views["original"], attacks.difference_scores)
+            for name, view in views.items()
+        }
     metrics = {
         key: {n: float(measure(v)) for n, v in views.items()} for key, measure in measures.items()
     }

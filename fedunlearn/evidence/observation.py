@@ -1,7 +1,7 @@
 """What one model makes of a set of records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from fedunlearn.data.records import Floats, Integers, Mask, Records, one_hot
 from fedunlearn.models.classifier import Classifier
+
+HEAD_FITS = 0.8
+Head = Callable[[Floats], Floats]
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,24 @@ class Observed:
         return losses
 
 
-def frozen_head(model: Classifier) -> Callable[[Floats], Floats]:
+def frozen_head(model: Classifier) -> Head:
     """Return the head as it is now, as a function from features to logits."""
     head, bias = model.head.weight.detach().cpu().numpy(), getattr(model.head, "bias", None)
     matrix = head.reshape(*head.shape[:2], -1).sum(axis=2).T
     offset = 0 if bias is None else bias.detach().cpu().numpy().copy()
     return lambda features: features @ matrix + offset
+
+
+def correct_with(head: Head, seen: Observed, others: Observed) -> Mask | None:
+    """Say which records get their label from a model's features and another model's last layer.
+
+    `None` if that layer cannot read the features of `others` either, as after training anew.
+    """
+
+    def correct(observed: Observed) -> Mask:
+        return replace(observed, logits=head(observed.features)).correct
+
+    return correct(seen) if correct(others).sum() >= HEAD_FITS * others.correct.sum() else None
 
 
 def features_and_logits(model: Classifier, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fedunlearn.data.records import Floats, Mask, Records
+from fedunlearn.evidence.findings import Part
+from fedunlearn.evidence.membership import is_visible, membership_auc
 from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.evidence.traits import find_traits
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW
+from fedunlearn.request import FEW, reportable
 
 MOST_RETAINED = 1024
 ENOUGH_ANCHORS = 256
@@ -43,14 +46,43 @@ class Survey:
         return self.forget.records[self.of_class].classes
 
     @property
+    def parts(self) -> dict[Part, Mask]:
+        """The kinds of record that the request has. Each record is in exactly one."""
+        kinds: dict[Part, Mask] = {
+            "class": self.of_class,
+            "trigger": self.of_trait,
+            "ordinary": self.comparable,
+            "unmatched": ~self.erase & ~self.comparable,
+        }
+        return {part: rows for part, rows in kinds.items() if rows.any()}
+
+    @property
+    def counts(self) -> dict[Part, int | None]:
+        """Each part's size, as far as it may leave the site.
+
+        The server knows the total. So if one part is under ten, the largest is withheld too.
+        """
+        counts = {part: reportable(int(rows.sum())) for part, rows in self.parts.items()}
+        if None in counts.values():
+            counts[max(counts, key=lambda part: counts[part] or 0)] = None
+        return counts
+
+    @cached_property
+    def has_visible_lead(self) -> bool:
+        """Whether the ordinary records measurably stand out from unseen ones by their low loss."""
+        own, unseen = self.forget[self.comparable], self.unseen
+        auc = membership_auc(own.records, own.margins, unseen.records, unseen.margins)
+        return auc is not None and is_visible(auc)
+
+    @property
     def reportable(self) -> Mask:
         """The records that figures about the whole request may cover.
 
         The large parts are reported on their own, so subtraction would give away a small rest.
         """
         rest = np.ones(len(self.forget), bool)
-        for part in (self.of_class, self.of_trait, self.comparable):
-            rest &= ~part | (part.sum() < FEW)
+        for rows in self.parts.values():
+            rest &= ~rows | (rows.sum() < FEW)
         return ~rest | bool(rest.sum() >= FEW)
 
     @property

@@ -24,7 +24,7 @@ def handle_unlearning(
 
 def reply_with_candidate(message: Message, task: Task, method: Method, given: Given) -> Message:
     candidate, seconds = task.solved_by(method, method.settings(given))
-    reply = _report(method, task, candidate, seconds)
+    reply = _report(task, candidate, seconds)
     content = messages.pack(reply, model=messages.pack_weights(candidate.weights()))
     return Message(content, reply_to=message)
 
@@ -34,7 +34,7 @@ def handle_measurement(
 ) -> Message:
     order = messages.unpack(message.content, RequestOrder)
     task = _task(message, order, model, forget, retain)
-    reply = _report(find_method(order.method), task, _models(message, model)["candidate"], 0.0)
+    reply = _report(task, _models(message, model)["candidate"], 0.0)
     return Message(messages.pack(reply), reply_to=message)
 
 
@@ -48,7 +48,7 @@ def handle_audit(
     findings = audit(
         task.survey,
         {"original": model} | models,
-        task.assessed(models["candidate"], steered=find_method(order.method).steered),
+        task.assessed(models["candidate"]),
         stream(task.seed, "audit"),
         trained_anew=find_method(order.method).exact,
     )
@@ -79,10 +79,10 @@ def _task(
     )
 
 
-def _report(method: Method, task: Task, candidate: Classifier, seconds: float) -> RequestReply:
+def _report(task: Task, candidate: Classifier, seconds: float) -> RequestReply:
     started = time.perf_counter()
     return RequestReply(
-        findings=task.assessed(candidate, steered=method.steered),
+        findings=task.assessed(candidate),
         leaving=task.survey.leaving,
         retained_classes=task.retain.classes,
         unlearning_seconds=seconds,

@@ -34,8 +34,6 @@ class Method:
     needs: Needs
     summary: str
     exact: bool = False
-    steered: bool = False
-    """It may aim at the membership test, so passing that test is no evidence for it."""
     unattended: bool = False
     """It may be applied although the requester is gone, or will not measure the result."""
     home: str | None = None
@@ -63,7 +61,7 @@ class Method:
 
 
 BUILT_IN = (
-    Method("maverick", Needs.REQUESTER, "Maverick, calibrated to need no tuning", steered=True),
+    Method("maverick", Needs.REQUESTER, "Maverick, calibrated to need no tuning"),
     Method("maverick-paper", Needs.REQUESTER, "Maverick's Eq. 5 as printed"),
     Method("retrain", Needs.OTHERS, "Train again without the data", exact=True, unattended=True),
     Method("fed-finetune", Needs.OTHERS, "Five more rounds without the data"),
@@ -71,9 +69,9 @@ BUILT_IN = (
     Method("fedrecovery", Needs.HISTORY, "Subtract the client's updates", unattended=True),
     Method("fedquit", Needs.REQUESTER, "Distil from a teacher that denies the label"),
     Method("pga", Needs.REQUESTER, "Projected gradient ascent"),
-    Method("sbs-sbc", Needs.POOLED, "Bad teaching with similar records", steered=True),
+    Method("sbs-sbc", Needs.POOLED, "Bad teaching with similar records"),
     Method("bad-teacher", Needs.POOLED, "Distil the forget set from an untrained model"),
-    Method("scrub", Needs.POOLED, "Leave the original model on the forget set", steered=True),
+    Method("scrub", Needs.POOLED, "Leave the original model on the forget set"),
     Method("finetune", Needs.POOLED, "Train on without the data"),
     Method("neggrad", Needs.POOLED, "Gradient ascent on the forget set"),
     Method("advanced-neggrad", Needs.POOLED, "Ascent, paired with descent on retained records"),
@@ -84,11 +82,11 @@ BUILT_IN = (
 
 @cache
 def methods() -> dict[str, Method]:
-    """Another package's method cannot take a built-in name, or be trusted not to steer."""
+    """Return every method by name. Another package's cannot take a built-in name."""
     found = {method.name: method for method in BUILT_IN}
     for entry in entry_points(group=ENTRY_POINTS):
         summary = f"From the package {entry.dist.name if entry.dist else entry.module}"
-        method = Method(entry.name, Needs.REQUESTER, summary, steered=True, home=entry.module)
+        method = Method(entry.name, Needs.REQUESTER, summary, home=entry.module)
         found.setdefault(entry.name, method)
     return found
 

@@ -24,10 +24,7 @@ MOST_MEASURED = 1024
 
 
 def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Generator) -> None:
-    """Take one step, and let it grow until the membership AUC is a retrained model's.
-
-    If the records' lead cannot be measured, it stays short: a long one would make them stand out.
-    """
+    """Take one step, and let it grow until the membership AUC is a retrained model's."""
     direction = _direction(model, editor, survey, rng)
     rows = rng.permutation(np.flatnonzero(survey.comparable))[:MOST_MEASURED]
     judged = survey.forget[rows]
@@ -43,7 +40,6 @@ def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Gene
     matched = auc(matched_margins(survey)[rows])
     wanted = _excess(start, matched) if start and matched else 0.0
     if start is None or wanted <= CLOSE_ENOUGH:
-        editor.move(direction, SHORTEST)
         return
     length, better, misses = 0.0, FIRST, dict[float, float]()
     while len(misses) < MOST_TRIES and better not in misses:

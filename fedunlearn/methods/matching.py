@@ -16,13 +16,13 @@ def matched_margins(survey: Survey) -> Floats:
     """Give each record the log-odds that has, among unseen records, its rank among trained ones.
 
     Records are ranked within their class where it has enough of both. A label that must be erased
-    is denied. No record's log-odds rise.
+    is denied. No record's log-odds rise, and without a visible lead no ordinary record's fall.
     """
     forget = survey.forget
     trained = forget[~survey.erase] + survey.retain
     unseen = survey.unseen[~survey.unseen.records.having(survey.gone)]
     margins = np.where(survey.erase, DENIED, forget.margins)
-    for label in forget.records[~survey.erase].classes if len(unseen) else []:
+    for label in forget.records[~survey.erase].classes if survey.has_visible_lead else []:
         peers = [side[side.labels == label] for side in (trained, unseen)]
         members, others = peers if min(map(len, peers)) >= ENOUGH_PEERS else (trained, unseen)
         rows = ~survey.erase & (forget.labels == label)

@@ -8,7 +8,8 @@ The idea is the paper's: on the requester alone, pull f(x) toward f(x + delta). 
   Otherwise a trait is only redirected to another label, and a class stays in the features.
 - BatchNorm is frozen, and the label must also stay away once its statistics are estimated anew.
 - Other images anchor the model, in the loss and in the direction of each step (see `Editor`).
-- Only a class or a shared trait is erased. Ordinary records are brought level with unseen ones.
+- Only a class or a trigger is erased. Ordinary records are brought level with unseen ones,
+  if they measurably stand out. If not, an edit would gain nothing and would point at them.
 """
 
 from dataclasses import replace
@@ -62,6 +63,8 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     survey = task.survey
     if settings.without == "sorting":
         survey = replace(survey, of_trait=~survey.of_class)
+    if not survey.erase.any() and not survey.has_visible_lead:
+        return
     ordinary = survey.forget.records[~survey.erase]
     if len(survey.others) < 2 and survey.erase.any():
         raise ValueError("too few images remain to anchor the model on; use retrain")
@@ -72,7 +75,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     with editing(model, protected, lasting=bool(survey.of_trait.any())) as editor:
         if survey.erase.any():
             _erase(model, editor, survey, settings, rng)
-        if len(ordinary) and settings.step:
+        if len(ordinary) and survey.has_visible_lead and settings.step:
             level(model, editor, survey, rng)
     if settings.without != "closing":
         close_outputs(model, survey.leaving)

@@ -5,7 +5,8 @@
 - The incompetent teacher is the original model, made only as unsure of each label as it is on
   unseen records (see `matching`). An untrained teacher takes every label away, whatever a
   retrained model would say, and that costs accuracy.
-- Teaching stops once the student has come down to that teacher.
+- Teaching stops once the student has come down to that teacher. If the records do not measurably
+  stand out from unseen ones, there is none: an edit would only point at them.
 - BatchNorm is frozen, and the steps are the `Editor`'s. Adam's cost a federated model some
   of its accuracy, and an erased label came back after a BatchNorm refresh.
 """
@@ -70,9 +71,11 @@ class Settings(Teaching):
 
 
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
+    goal = matched_margins(task.survey) if settings.teacher == "matched" else None
+    if goal is not None and not task.survey.erase.any() and not task.survey.has_visible_lead:
+        return
     count = _retained_count(task, settings.tf)
     retain, similar, competent = _sample(task, count, settings.sf * settings.sbs, rng)
-    goal = matched_margins(task.survey) if settings.teacher == "matched" else None
     if goal is None:
         incompetent = teacher_of(model.untrained(rng), task.forget, task)
     else:

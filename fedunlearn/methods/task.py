@@ -88,5 +88,5 @@ class Task:
         model.hardware.wait()
         return model, time.perf_counter() - started
 
-    def assessed(self, candidate: Classifier, *, steered: bool) -> Findings:
-        return assess(self.survey, candidate, stream(self.seed, "assessment"), steered=steered)
+    def assessed(self, candidate: Classifier) -> Findings:
+        return assess(self.survey, candidate, stream(self.seed, "assessment"))
