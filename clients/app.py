@@ -3,14 +3,17 @@
 Flower loads this before it starts Ray, so torch, which takes seconds, is imported only on use.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from flwr.app import Context, Message
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
 
 from clients import inquiry
 from clients.place import find_site
+from fedunlearn.errors import Damaged
 from fedunlearn.flower.discretion import error_reply
 from fedunlearn.flower.messages import Order, unpack
 
@@ -20,9 +23,14 @@ def discreet(
 ) -> Message:
     try:
         return call_next(message, context)
+    except Damaged as error:
+        # The names of a site's own files hold no id, and without one nobody could mend it.
+        site = find_site(unpack(message.content, Order), context)
+        reason = f"its file {os.path.relpath(error.path, site.directory)} is {error.state}"
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
     except Exception as error:
         names = []
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, Damaged):
             columns = find_site(unpack(message.content, Order), context).index.columns
             names = columns["ids"] + columns["patients"]
         return error_reply(message, error, names)

@@ -19,7 +19,7 @@ from safetensors import safe_open
 
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Images, Integers, Records
-from fedunlearn.export import export_model
+from fedunlearn.federation.export import export_model
 from fedunlearn.provenance import commit, processor
 from fedunlearn.store.federation import Federation
 

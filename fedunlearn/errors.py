@@ -1,7 +1,9 @@
 """Failures that the user can act on. Each is one line, and has an exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class Failure(Exception):
@@ -22,6 +24,27 @@ class BadInput(Failure):
     def __init__(self, message: str, details: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.details = list(details)
+
+
+class Damaged(Failure):
+    """A file that we wrote cannot be read any more."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.state = "damaged" if path.exists() else "missing"
+        super().__init__(
+            f"The file {path} is {self.state}; put it back from a backup. If it is a site's and "
+            "there is none, the operator can withdraw that site, or retrain without it."
+        )
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read one of our own files into an error that names it."""
+    try:
+        yield
+    except (FileNotFoundError, EOFError, ValueError):
+        raise Damaged(path) from None
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> BadInput:

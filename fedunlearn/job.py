@@ -64,8 +64,8 @@ class Plan(Document):
         if self.needs is Needs.HISTORY and not state.settings.store_updates:
             raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
 
-    def serving(self, request: Request, state: State) -> "Forget":
-        step = Forget(request=request, **dict(self))
+    def serving(self, requests: Sequence[Request], state: State) -> "Forget":
+        step = Forget(requests=requests, **dict(self))
         step.check_needs(state)
         return step
 
@@ -79,31 +79,56 @@ class Keeping(Document):
 
 
 class Forget(Plan):
+    """Serve requests of one client. The model is worked on once, for all of them."""
+
     step: Literal["forget"] = "forget"
-    request: Request
+    requests: Sequence[Request]
     keeping: Keeping | None = None
+
+    @property
+    def request(self) -> Request:
+        return Request.joining(self.requests)
 
     @property
     def involves_others(self) -> bool:
         alone = find_method(self.method).works_on_records
         return not alone or self.audit or self.options.recovery_rounds > 0
 
-    def is_settled(self, state: State) -> bool:
-        return state.is_settled_for(self.request.id, exact=find_method(self.method).exact)
+    def unsettled(self, state: State) -> "Forget":
+        """Return this step without the requests to which its method has nothing to add."""
+        exact = find_method(self.method).exact
+        left = [r for r in self.requests if not state.is_settled_for(r.id, exact=exact)]
+        return self.model_copy(update={"requests": left})
 
     def check_needs(self, state: State) -> None:
         """Refuse, before any work, a method that cannot have what it needs."""
-        if self.is_settled(state):
+        if not (requests := self.unsettled(state).requests):
             return
         self.check_place(state)
-        needs = self.needs
+        needs, exact = self.needs, find_method(self.method).exact
+        if not (state.round or exact):
+            raise BadInput(
+                "No round has been trained yet, so there is no model to unlearn from; "
+                "--method retrain keeps the data out of training."
+            )
+        if not exact and (reopened := [r.id for r in requests if r.id in state.reopened]):
+            raise BadInput(
+                f"The images of request {reopened[0]} were erased before the restore; only "
+                "`fedunlearn retrain` can remove them from this model."
+            )
         if needs is Needs.HISTORY and not state.has_every_update:
             raise BadInput(f"{self.method} needs every round's updates; a request has ended them.")
-        is_few = self.request.records is None and self.request.kind in ("records", "patient")
-        if needs is Needs.EVERYONE and is_few:
+        if needs is Needs.EVERYONE and self.request.records is None and self.request.has_list:
             raise BadInput(
                 f"{self.method} needs figures from the requester, on {FEW} or more records."
             )
+
+
+class Retrain(Document):
+    """Train again from the start without all that was ever excluded, and use that model."""
+
+    step: Literal["retrain"] = "retrain"
+    without: list[str] = []
 
 
 class Collect(Document):
@@ -120,9 +145,12 @@ class Serve(Document):
     interval: float
 
 
+Step = Train | Forget | Retrain | Collect | Serve
+
+
 class Job(Document):
     runtime: Runtime
-    steps: Sequence[Annotated[Train | Forget | Collect | Serve, Field(discriminator="step")]]
+    steps: Sequence[Annotated[Step, Field(discriminator="step")]]
 
     @property
     def needs_every_client(self) -> bool:

@@ -2,8 +2,13 @@
 
 from typing import Any, Literal
 
+from pydantic import ConfigDict
+
+from fedunlearn.data.dataset import natural_order
 from fedunlearn.documents import Document
 from fedunlearn.evidence.findings import Finding, Findings, Test, Verdict
+
+FORMAT = 2
 
 
 class Performance(Document):
@@ -17,7 +22,8 @@ class Performance(Document):
 class Validation(Document):
     records: int
     budget: float
-    before: Performance
+    before: Performance | None
+    """`None` if the model that a retraining replaced could not be read."""
     after: Performance | None
 
 
@@ -43,6 +49,13 @@ class Traffic(Document):
     bytes_sent: int = 0
     bytes_received: int = 0
 
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(
+            contacted=sorted({*self.contacted, *other.contacted}, key=natural_order),
+            bytes_sent=self.bytes_sent + other.bytes_sent,
+            bytes_received=self.bytes_received + other.bytes_received,
+        )
+
 
 class Audit(Document):
     verdict: Verdict
@@ -67,15 +80,21 @@ class Export(Document):
 
 
 class Receipt(Document):
-    format: int = 1
+    model_config = ConfigDict(extra="allow")
+
+    format: int
     request: str
     kind: str
     client: str
     label: str | None
     records: int | None
+    filed: str | None = None
+    due: str | None = None
+    """The date by which it must be exact; `None` once it is."""
     status: Literal["applied", "open"]
     method: str
     verdict: Verdict
+    parts: list[Finding] = []
     confirmed_by_retraining: bool
     reasons: list[str]
     refusals: list[str]
@@ -99,9 +118,19 @@ class Receipt(Document):
     traffic: Traffic
     older_models_kept: list[str]
     earlier_exports: list[Export]
+    earlier_backups: list[Export] = []
     time: str | None = None
     ledger_head: str | None = None
     """The hash of the event that holds this receipt. With `time`, it is added from the ledger."""
+    signature: str | None = None
+
+    @property
+    def changed_the_model(self) -> bool:
+        return self.model_after != self.model_before
+
+    def as_issued(self) -> dict[str, Any]:
+        """Return the fields that it was issued with. One of an earlier format gains none."""
+        return self.model_dump(mode="json", exclude_unset=self.format < FORMAT)
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        return self.model_dump_json(indent=2, exclude_unset=self.format < FORMAT) + "\n"

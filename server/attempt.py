@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedunlearn.flower.messages import MeasureOrder, RequestReply
 from fedunlearn.flower.routing import route_measurement
-from fedunlearn.job import Forget
+from fedunlearn.job import Forget, Plan
 from fedunlearn.methods import find_method
 from fedunlearn.progress import Progress
 from fedunlearn.receipt import Audit, Traffic
@@ -22,7 +22,7 @@ from strategies.fedavg import more_rounds
 
 @dataclass(frozen=True)
 class Attempt:
-    assignment: Assignment
+    plan: Plan
     candidate: Candidate
     traffic: Traffic
     """Of the unlearning and its cheap evidence. The audit counts its own."""
@@ -59,7 +59,7 @@ def attempt(run: Run, step: Forget) -> Attempt:
             audit, models["retrained"] = run_audit(run, assignment, candidate, step.options.audit)
     outcome = review(run, assignment, candidate, audit, step.options.guard)
     seconds = time.perf_counter() - started
-    return Attempt(assignment, candidate, traffic, audit, models, outcome, seconds)
+    return Attempt(step, candidate, traffic, audit, models, outcome, seconds)
 
 
 def _candidate(run: Run, assignment: Assignment, step: Forget) -> Candidate:

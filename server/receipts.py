@@ -1,115 +1,144 @@
 """Writes down what an attempt did, what it showed, and what is left to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedunlearn.data.records import Mask
-from fedunlearn.job import Forget
-from fedunlearn.methods import Needs
-from fedunlearn.receipt import Performance, Receipt, Seconds, Validation
+from fedunlearn.evidence.findings import Verdict
+from fedunlearn.methods import Needs, find_method
+from fedunlearn.receipt import FORMAT, Export, Performance, Receipt, Seconds, Validation
 from fedunlearn.request import Request
 from fedunlearn.scoring import recall
 from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.store.state import State
+from fedunlearn.units import counted
 from fedunlearn.weights import is_finite
 from server.attempt import Attempt
 from server.review import Review
 from server.run import Run
 
-NOTHING_LEFT = "These records were never trained on, or earlier requests had covered all of them."
+NOT_RETIRED = (
+    "The class was not retired, because the operator had not agreed when the site withdrew. This "
+    "request now stands for the site's own images of it."
+)
 
 
-def write_receipt(run: Run, step: Forget, made: Attempt) -> Receipt:
-    assignment, candidate, review = made.assignment, made.candidate, made.review
-    state, reply = run.state, candidate.reply
-    before, after = fingerprint(assignment.weights), fingerprint(candidate.weights)
-    applied = not review.refusals
+def write_receipts(run: Run, requests: Sequence[Request], made: Attempt) -> list[Receipt]:
+    """Return a receipt for each of the requests that one attempt was for."""
+    state, plan, candidate, review = run.state, made.plan, made.candidate, made.review
+    method, reply, applied = find_method(plan.method), candidate.reply, not review.refusals
+    after = fingerprint(candidate.weights)
+    before = state.model.sha256 if state.model else after
+    is_replaced = review.verdict == "exact" or after != before
     older = [
-        *(f"models/{m.file}" for m in state.models),
+        *(f"models/{m.file}" for m in (state.models if is_replaced else state.models[:-1])),
         *(f"updates/{u.file.file}" for u in state.updates),
     ]
-    confirmed = made.audit is not None and made.audit.verdict == review.verdict == "forgotten"
-    place = {"at": step.options.at} if assignment.method.needs is Needs.POOLED else {}
-    return Receipt(
-        **_identity(step.request, state),
-        status="applied" if applied else "open",
-        method=step.method,
-        verdict=review.verdict,
-        confirmed_by_retraining=confirmed or review.verdict == "exact",
-        reasons=review.reasons or [NOTHING_LEFT],
-        refusals=review.refusals,
-        next_steps=list(_next_steps(step.request, applied, review.verdict, step.dry_run)),
-        dry_run=step.dry_run,
-        round=state.round,
-        settings=assignment.method.settings(step.settings).model_dump() | place,
-        recovery_rounds=step.options.recovery_rounds,
-        model_before=before,
-        model_after=after if applied else before,
-        candidate=after,
-        classes_gone=[state.classes[label] for label in sorted(review.gone)],
-        validation=Validation(
+    verdict, reasons, parts = review.verdict, review.reasons, review.parts
+    if len(requests) > 1 and verdict != "exact":
+        # What was measured on all of the records together says nothing about one patient's.
+        together = f"It was served with {counted(len(requests) - 1, 'other request')}"
+        reasons = [f"{together}, and these findings are about all of them together.", *reasons]
+        verdict, parts = "inconclusive" if applied else verdict, []
+    place = {"at": plan.options.at} if method.needs is Needs.POOLED else {}
+    evidence = {
+        "format": FORMAT,
+        "status": "applied" if applied else "open",
+        "method": plan.method,
+        "verdict": verdict,
+        "parts": parts,
+        "confirmed_by_retraining": verdict in ("exact", "forgotten"),
+        "reasons": reasons,
+        "refusals": review.refusals,
+        "dry_run": plan.dry_run,
+        "round": state.round,
+        "settings": method.settings(plan.settings).model_dump() | place,
+        "recovery_rounds": plan.options.recovery_rounds,
+        "model_before": before,
+        "model_after": after if applied else before,
+        "candidate": after,
+        "classes_gone": [state.classes[label] for label in sorted(review.gone)],
+        "validation": Validation(
             records=len(run.validation),
-            budget=step.options.guard.budget,
+            budget=plan.options.guard.budget,
             before=_performance(run, review.before, review),
-            after=_performance(run, review.after, review) if is_finite(candidate.weights) else None,
+            after=_performance(run, review.after if is_finite(candidate.weights) else None, review),
         ),
-        forget_set=reply.findings if reply else None,
-        audit=made.audit,
-        seconds=Seconds(
+        "forget_set": reply.findings if reply else None,
+        "audit": made.audit,
+        "seconds": Seconds(
             unlearning=candidate.seconds,
             evidence=review.seconds + (reply.evidence_seconds if reply else 0),
             total=made.seconds,
         ),
-        traffic=made.traffic,
-        older_models_kept=older if state.settings.keep_history else [],
-        earlier_exports=state.exports,
-    )
+        "traffic": made.traffic,
+        "older_models_kept": older if state.settings.keep_history else [],
+    }
+    return [Receipt(**evidence, **_about(r, state, verdict, applied=applied)) for r in requests]
 
 
-def covered_by(receipt: Receipt, state: State) -> Iterator[Receipt]:
-    """Yield receipts for the other requests that an applied one settles too.
+def covered_by_withdrawal(state: State) -> tuple[list[Request], list[Receipt]]:
+    """Settle what withdrawn clients had also asked: a withdrawal names all of their records.
 
-    Retraining leaves out all that was ever excluded; a withdrawal names all of a client's records.
+    Return the requests that their proposals become, and all the receipts.
     """
-    exact = receipt.verdict == "exact"
-    withdrawn = receipt.client if receipt.kind == "client" else None
-    for request in state.requests.values():
-        covered = exact or request.client == withdrawn
-        if (
-            request.id == receipt.request
-            or state.is_settled_for(request.id, exact=exact)
-            or not covered
-        ):
-            continue
+
+    def has_left(request: Request) -> bool:
+        return state.standing(request.client) == "withdrawn" and request.id not in state.reopened
+
+    as_records = {"kind": "records", "label": None}
+    proposals = [r.model_copy(update=as_records) for r in filter(has_left, state.proposals)]
+    receipts = []
+    for request in [*filter(has_left, state.open_requests), *proposals]:
+        withdrawal = state.receipts[state.withdrawals[request.client]]
+        exact = withdrawal.verdict == "exact"
+        label = None if request.label is None else state.classes[request.label]
+        if label is not None and (exact or label not in withdrawal.classes_gone):
+            continue  # the class came too late for that model, and other clients have taught it too
         # A withdrawal's verdict is about all the records together, not about these on their own.
-        verdict = "exact" if exact else "inconclusive"
-        reason = f"Settled by request {receipt.request}, which covered these records too."
-        yield receipt.model_copy(
-            update=_identity(request, state)
-            | {
-                "verdict": verdict,
-                "reasons": [*receipt.reasons, reason] if exact else [reason],
-                "next_steps": list(_next_steps(request, True, verdict, dry_run=False)),
-                "forget_set": None,
-                "audit": None,
-                "confirmed_by_retraining": exact,
-            }
+        verdict: Verdict = "exact" if exact else "inconclusive"
+        reasons = [f"Settled by request {withdrawal.request}, which covered these records too."]
+        own = {
+            "format": FORMAT,
+            "verdict": verdict,
+            "parts": [],
+            "reasons": reasons + ([NOT_RETIRED] if request in proposals else []),
+            "forget_set": None,
+            "audit": None,
+            "confirmed_by_retraining": exact,
+        }
+        receipts.append(
+            withdrawal.model_copy(update=own | _about(request, state, verdict, applied=True))
         )
+    return proposals, receipts
 
 
-def _identity(request: Request, state: State) -> dict[str, Any]:
+def _about(request: Request, state: State, verdict: Verdict, *, applied: bool) -> dict[str, Any]:
+    """Return the fields that say which request a receipt is for, and what is left of it."""
+    request = state.requests.get(request.id, request)
+
+    def copies(kind: str) -> list[Export]:
+        return [Export(**copy.model_dump()) for copy in state.copies if copy.kind == kind]
+
     return {
         "request": request.id,
         "kind": request.kind,
         "client": request.client,
         "label": None if request.label is None else state.classes[request.label],
         "records": request.records,
-        "partial": bool(request.held_elsewhere),
-        "held_elsewhere": request.held_elsewhere,
+        "filed": request.filed,
+        "due": None if verdict == "exact" else state.due(request),
+        "partial": request.is_partial,
+        "held_elsewhere": list(dict.fromkeys(request.held_elsewhere + request.copies_elsewhere)),
+        "next_steps": list(_next_steps(request, state, verdict, applied=applied)),
+        "earlier_exports": copies("export"),
+        "earlier_backups": copies("backup"),
     }
 
 
-def _performance(run: Run, correct: Mask, review: Review) -> Performance:
+def _performance(run: Run, correct: Mask | None, review: Review) -> Performance | None:
+    if correct is None:
+        return None
     remaining = correct[~run.validation.having(review.gone)]
     return Performance(
         accuracy=remaining.mean() if len(remaining) else None,
@@ -117,13 +146,24 @@ def _performance(run: Run, correct: Mask, review: Review) -> Performance:
     )
 
 
-def _next_steps(request: Request, applied: bool, verdict: str, dry_run: bool) -> Iterator[str]:
-    retrain = "forget again with --method retrain"
-    if not dry_run:
-        retrain = f"run `fedunlearn forget DIR --request {request.id} --method retrain`"
-    if not applied:
-        yield f"The model was not changed. To remove the data exactly, {retrain}."
-    elif verdict == "inconclusive":
-        yield f"Nothing shows that the data is forgotten. To be certain, {retrain}."
+def _next_steps(
+    request: Request, state: State, verdict: Verdict, *, applied: bool
+) -> Iterator[str]:
+    """A deployed site reads these too, so there they name no command."""
+    if verdict != "exact":
+        so_far = "The model may still hold the data" if applied else "The model was not changed"
+        start, due = state.latest_start(request)[:10], state.due(request)[:10]
+        plan = f"To remove the data exactly, run `fedunlearn retrain DIR` by {due}."
+        if state.address:
+            plan = (
+                f"The server starts to retrain without the data by {start}, so that the request "
+                f"is exact by {due}. Every site must be connected for that."
+            )
+        yield f"{so_far}. {plan}"
+    when = "When this was filed,"
     for client in request.held_elsewhere:
-        yield f"{client} also holds records of this patient; file the same request there."
+        yield f"{when} {client} also held records of this patient; they need a request there."
+    for client in request.copies_elsewhere:
+        yield f"{when} {client} held an identical copy of an image; it needs a request there."
+    if request.copies_at_server:
+        yield f"{when} the server's own images included an identical copy; it needs a request too."

@@ -1,53 +1,55 @@
 """Where a retraining is kept after each round, so that it resumes, and can be used again."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from safetensors.numpy import load_file, save
 
+from fedunlearn.errors import Failure
 from fedunlearn.job import Forget
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.events import Retrained
 from fedunlearn.store.federation import Federation
 from strategies.assignment import Retraining, Retrainings
 
+PROGRESS = [field.name for field in fields(Retraining) if field.name != "weights"]
+
 
 def retrainings_for(federation: Federation, step: Forget) -> Retrainings:
     if step.keeping:
         return InFolder(step.keeping.retrainings)
-    return InLedger(federation, step.request.id, step.dry_run)
+    return InLedger(federation, [request.id for request in step.requests], step.dry_run)
 
 
 @dataclass(frozen=True)
 class InLedger:
     federation: Federation
-    request: str
-    dry_run: bool
+    requests: Collection[str] = ()
+    """A stored retraining is of use only if it never trained on the data of these."""
+    dry_run: bool = False
 
     def find(self, reseed: int) -> Retraining | None:
         state = self.federation.state
-        # A stored retraining still holds the data of a request that was never filed.
-        if self.request not in state.requests or reseed not in state.retrainings:
+        stored = state.retrainings.get(reseed)
+        if not (stored and state.covers(stored, self.requests)):
             return None
-        stored = state.retrainings[reseed]
-        weights = self.federation.checkpoints.load(stored.model)
-        return Retraining(weights, stored.round, stored.seconds, stored.notes)
+        try:
+            weights = self.federation.checkpoints.load(stored.model)
+        except Failure:
+            return None
+        return Retraining(weights, **{name: getattr(stored, name) for name in PROGRESS})
 
     def keep(self, reseed: int, retraining: Retraining) -> None:
         if self.dry_run:
             return
-        self.federation.record(
-            Retrained(
-                reseed=reseed,
-                round=retraining.round,
-                model=self.federation.checkpoints.save(retraining.weights, f"retraining-{reseed}"),
-                seconds=retraining.seconds,
-                notes=retraining.notes,
-            )
-        )
-        self.federation.settle()
+        with self.federation.lock():
+            model = self.federation.checkpoints.save(retraining.weights, f"retraining-{reseed}")
+            self.federation.record(Retrained(reseed=reseed, model=model, **_progress(retraining)))
+            self.federation.settle()
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,15 @@ class InFolder:
         if not (file := self.folder / f"{reseed}.safetensors").exists():
             return None
         with safe_open(file, "numpy") as stored:
-            return Retraining(load_file(file), **json.loads(stored.metadata()["progress"]))
+            progress = json.loads(stored.metadata()["progress"])
+        return Retraining(load_file(file), **{"requests": 0} | progress)
 
     def keep(self, reseed: int, retraining: Retraining) -> None:
-        progress = {key: value for key, value in vars(retraining).items() if key != "weights"}
+        progress = {key: value for key, value in _progress(retraining).items() if key != "traffic"}
         content = save(retraining.weights, {"progress": json.dumps(progress)})
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / f"{reseed}.safetensors", content)
+
+
+def _progress(retraining: Retraining) -> dict[str, Any]:
+    return {name: getattr(retraining, name) for name in PROGRESS}

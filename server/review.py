@@ -35,7 +35,7 @@ class Review:
     parts: list[Finding]
     """The final finding on each part of the request. An exact one needs none."""
     gone: set[int]
-    before: Mask
+    before: Mask | None
     after: Mask
     seconds: float
 

@@ -14,7 +14,7 @@ from strategies.fedavg import FedAvg
 
 def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
     """A deployment serves its sites' requests between rounds."""
-    federation, strategy = run.federation, FedAvg(run.roster, like=run.first_weights)
+    federation = run.federation
     federation.plan(total)
     rounds = range(run.state.round + 1, total + 1)
     weights = run.current_weights()
@@ -24,7 +24,7 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
     for server_round in rounds:
         if not run.roster.active:
             raise Failure("Every client has withdrawn or lost its key; there is nobody to train.")
-        started = time.perf_counter()
+        started, strategy = time.perf_counter(), FedAvg(run.roster, like=weights)
         start, weights = weights, strategy.run_round(server_round, weights)
         results = strategy.attendance.updates
         updates = store_updates(federation, server_round, start, results) if results else None
@@ -50,5 +50,7 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
         run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
         if inbox:
             inbox.attend(run, skipped=strategy.attendance.quiet)
+            while inbox.retrain_if_due(run):
+                inbox.attend(run)
             weights = run.current_weights()
     run.record_test_score()

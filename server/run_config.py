@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedunlearn import intake
 from fedunlearn.configuration import gather, split_off
 from fedunlearn.errors import BadInput
+from fedunlearn.federation.filing import draft_requests
 from fedunlearn.job import Forget, Job, Plan, Train
 from fedunlearn.methods import DEFAULT, PREFIX
 from fedunlearn.progress import Reporter
+from fedunlearn.request import RequestSpec
 from fedunlearn.simulation.founding import open_or_found
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.index import UnknownRecords
@@ -35,7 +36,7 @@ def job_from(
     plan = Plan.checked(
         text.get("method", DEFAULT), own, settings.guard, audit=text["audit"].lower() == "true"
     )
-    ask = intake.Ask(
+    spec = RequestSpec(
         client=text.get("client"),
         records=_path(text, "records"),
         label=text.get("class"),
@@ -44,16 +45,17 @@ def job_from(
 
     with open_or_found(directory, settings, report) as federation:
         steps: list[Train | Forget] = [Train(rounds=settings.rounds)]
-        if ask != intake.Ask():
+        if spec != RequestSpec():
             try:
-                draft = intake.check(federation, ask)
+                drafts = draft_requests(federation, spec)
             except UnknownRecords:
                 # Flower stores this message, so it may not quote an id.
                 raise BadInput(
-                    f"{ask.records} names records that the client does not have."
+                    f"{spec.records} names records that the client does not have."
                 ) from None
-            steps.append(plan.serving(draft.request, federation.state))
-            draft.leave_at(federation.site(draft.request.client))
+            plan.check_place(federation.state)
+            steps.append(Forget(requests=drafts.requests, **dict(plan)))
+            drafts.leave_at(federation.site(drafts.requests[0].client))
         yield federation, Job(runtime=settings.runtime, steps=steps)
 
 

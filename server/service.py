@@ -16,6 +16,7 @@ from fedunlearn.settings import Runtime
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.lock import Busy
 from server.inbox import Inbox
+from server.requests import close_covered
 from server.run import Run
 from server.steps import carry_out
 
@@ -39,28 +40,41 @@ class Service:
         )
         self._run = Run(federation, self._link, runtime, report)
         self._known: list[str] = []
+        self._polled: list[str] = []
+        self._next_poll = 0.0
 
     def recover(self) -> None:
         """A server that was killed may have left a deletion undone."""
         with suppress(Busy), self._federation.lock():
+            close_covered(self._run)
             self._federation.settle()
 
     def run_forever(self) -> None:
         self.recover()
         self._post.note_connected([])
-        due = 0.0
         while True:
-            self._federation.refresh()
-            if errand := self._post.next_errand():
-                try:
-                    errand.carry_out(self.do)
-                except Exception as error:  # the command has been told, or is gone
-                    log(ERROR, "A job failed", exc_info=error)
-            elif set(self._known) < set(self._connected()) or time.monotonic() >= due:
-                self.attend()
-                due = time.monotonic() + self._interval
-            else:
+            if not self.step():
                 time.sleep(0.3)
+
+    def step(self) -> bool:
+        """Do the next thing that is due, and say whether there was one."""
+        self._federation.refresh()
+        if errand := self._post.next_errand():
+            try:
+                errand.carry_out(self.do)
+            except Exception as error:  # the command has been told, or is gone
+                log(ERROR, "A job failed", exc_info=error)
+        elif set(self._polled) != set(self._connected()) or time.monotonic() >= self._next_poll:
+            if self._connected().keys() - self._polled:
+                self._inbox.retry_now()
+            self._polled = list(self._known)
+            self.attend()
+            self._next_poll = time.monotonic() + self._interval
+            # However short the interval is, a retraining gets its turn.
+            self._inbox.retrain_if_due(self._run)
+        else:
+            return self._inbox.retrain_if_due(self._run)
+        return True
 
     def attend(self) -> None:
         with suppress(Busy):  # the sites will say it again

@@ -13,6 +13,7 @@ from fedunlearn.methods import PREFIX, Method
 from fedunlearn.methods.fedrecovery import Round
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.progress import Notice, Reporter
+from fedunlearn.receipt import Traffic
 from fedunlearn.request import Request
 from fedunlearn.weights import Weights
 from strategies.roster import Roster
@@ -20,12 +21,15 @@ from strategies.roster import Roster
 
 @dataclass(frozen=True)
 class Retraining:
-    """A retraining as far as it has come."""
+    """A retraining as far as it has come. The fields are those of the event `Retrained`."""
 
     weights: Weights
-    round: int
-    seconds: float
-    notes: list[str]
+    requests: int
+    round: int = 0
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    classes: dict[str, list[int]] = field(default_factory=dict)
+    traffic: Traffic = field(default_factory=Traffic)
 
 
 class Archive(Protocol):

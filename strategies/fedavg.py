@@ -20,6 +20,9 @@ from fedunlearn.weights import WeightedMean, Weights, is_finite, is_plausible
 from strategies.assignment import Assignment
 from strategies.roster import Roster
 
+NOT_FINITE = "its update is not finite"
+IMPLAUSIBLE = "its update is no result of training the model"
+
 
 @dataclass
 class Attendance:
@@ -43,10 +46,11 @@ class Attendance:
 class FedAvg(Strategy):
     """Its arrays are one flat array, laid out like `like`."""
 
-    def __init__(self, roster: Roster, *, like: Weights) -> None:
+    def __init__(self, roster: Roster, *, like: Weights, needs_quorum: bool = True) -> None:
         self.roster = roster
         self.settings = roster.state.settings
         self.attendance = Attendance(0)
+        self._needs_quorum = needs_quorum
         self._start = like
 
     def run_round(self, server_round: int, weights: Weights) -> Weights:
@@ -111,8 +115,15 @@ class FedAvg(Strategy):
         """Clients without records answer, but can neither make a quorum nor break one."""
         dropped = self.attendance.dropped
         needed = math.ceil(round(self.settings.training.quorum * (usable + len(dropped)), 9))
-        if usable < needed:
+        if usable < needed and self._needs_quorum:
             client, why = next(iter(dropped.items()))
+            has_diverged = not usable and set(dropped.values()) <= {NOT_FINITE, IMPLAUSIBLE}
+            if has_diverged:
+                raise Failure(
+                    f"Training diverged at every client in round {self.attendance.server_round}; "
+                    "train in a new directory, with training.lr below "
+                    f"{self.settings.training.lr:g}."
+                )
             raise Failure(
                 f"Round {self.attendance.server_round} got {usable} usable updates, and its quorum "
                 f"is {needed}. {client}: {why}."
@@ -129,9 +140,9 @@ class FedAvg(Strategy):
         except (KeyError, TypeError, ValueError):
             raise Failure("its update is misshapen") from None
         if not is_finite(update):
-            raise Failure("its update is not finite")
+            raise Failure(NOT_FINITE)
         if not is_plausible(update, self._start):
-            raise Failure("its update is no result of training the model")
+            raise Failure(IMPLAUSIBLE)
         return reply, update
 
     def configure_evaluate(

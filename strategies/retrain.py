@@ -3,36 +3,76 @@
 import time
 from dataclasses import replace
 
+from fedunlearn.errors import Failure
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.progress import Progress
+from fedunlearn.weights import Weights
 from strategies.assignment import Assignment, Candidate, Retraining
 from strategies.fedavg import FedAvg
+from strategies.roster import Roster
 
 FROM_START = "It began from the weights that the federation was given, and keeps what those hold."
 
 
+class Paused(Failure):
+    """A client that the current model has learned from did not take part in a round."""
+
+    def __init__(self, server_round: int, absent: dict[str, str]) -> None:
+        causes = "; ".join(f"{client}: {why}" for client, why in absent.items())
+        super().__init__(f"The retraining is paused before round {server_round}. {causes}.")
+        self.absent = absent
+
+
 def answer(assignment: Assignment) -> Candidate:
-    done = retrained(assignment, reseed=0)
-    notes = [*done.notes, *([FROM_START] if assignment.roster.state.start else [])]
+    return candidate_of(retrained(assignment, reseed=0), assignment.roster)
+
+
+def candidate_of(done: Retraining, roster: Roster) -> Candidate:
+    notes = [*done.notes, *([FROM_START] if roster.state.start else [])]
     return Candidate(done.weights, done.seconds, notes=notes)
 
 
 def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
     """Retrain with the federation's seed plus `reseed`, going on from any stored attempt."""
     roster = replace(assignment.roster, reseed=reseed)
-    strategy, total = FedAvg(roster, like=assignment.weights), roster.state.round
-    task = "Retraining with another seed" if reseed else "Retraining"
-    done = assignment.retrainings.find(reseed)
-    if done is None:
-        first = Classifier.build(roster.blueprint, Hardware(), assignment.archive.start()).weights()
-        done = Retraining(first, round=0, seconds=0.0, notes=[])
+    task, total = "Retraining with another seed" if reseed else "Retraining", roster.state.round
+    done = assignment.retrainings.find(reseed) or from_scratch(roster, assignment.archive.start())
     assignment.report(Progress(task=task, done=done.round, total=total))
     while done.round < total:
-        started = time.perf_counter()
-        weights = strategy.run_round(done.round + 1, done.weights)
-        seconds = done.seconds + time.perf_counter() - started
-        done = Retraining(weights, done.round + 1, seconds, done.notes + strategy.attendance.notes)
-        assignment.retrainings.keep(reseed, done)
+        assignment.retrainings.keep(reseed, done := next_round(roster, done))
         assignment.report(Progress(task=task, done=done.round, total=total))
     return done
+
+
+def from_scratch(roster: Roster, start: Weights | None) -> Retraining:
+    weights = Classifier.build(roster.blueprint, Hardware(), start).weights()
+    return Retraining(weights, requests=len(roster.state.requests))
+
+
+def next_round(roster: Roster, done: Retraining) -> Retraining:
+    """Train one more round, or pause: a quorum could cost the model its largest site."""
+    started, server_round, link = time.perf_counter(), done.round + 1, roster.link
+    strategy = FedAvg(roster, like=done.weights, needs_quorum=False)
+    required = [client for client in roster.members if client in roster.state.contributors]
+    connected, active = link.connected(), roster.active
+    if absent := [client for client in required if client not in connected]:
+        why = {c: "it is not connected" if c in active else "its key is revoked" for c in absent}
+        raise Paused(server_round, why)
+    earlier = link.take_traffic()
+    weights = strategy.run_round(server_round, done.weights)
+    traffic, attendance = link.take_traffic(), strategy.attendance
+    link.traffic = earlier + traffic
+    if dropped := {c: why for c, why in attendance.dropped.items() if c in required}:
+        raise Paused(server_round, dropped)
+    left_out = dict.fromkeys([*roster.without, *attendance.dropped])
+    notes = [f"{client} was left out of some or all of its rounds." for client in left_out]
+    return replace(
+        done,
+        weights=weights,
+        round=server_round,
+        seconds=done.seconds + time.perf_counter() - started,
+        notes=list(dict.fromkeys(done.notes + notes)),
+        classes=done.classes | attendance.classes,
+        traffic=done.traffic + traffic,
+    )

@@ -1,6 +1,6 @@
 """What a strategy knows of the federation, and the orders that follow from it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ class Roster:
     runtime: Runtime
     trial: Request | None = None
     reseed: int = 0
+    without: Collection[str] = ()
+    """Clients that the operator has left out of a retraining."""
 
     @property
     def seed(self) -> int:
@@ -29,10 +31,14 @@ class Roster:
         return self.state.blueprint.model_copy(update={"seed": self.seed})
 
     @property
-    def active(self) -> list[str]:
+    def members(self) -> list[str]:
         leaving = self.trial.client if self.trial and self.trial.kind == "client" else None
-        state = self.state
-        return [c for c in state.active if c != leaving and (c in state.keys or not state.address)]
+        return [c for c in self.state.active if c != leaving and c not in self.without]
+
+    @property
+    def active(self) -> list[str]:
+        """The members that can be asked: in a deployment, those that have a key."""
+        return [c for c in self.members if c in self.state.keys or not self.state.address]
 
     @property
     def retired(self) -> list[int]:

@@ -16,7 +16,7 @@ from fedunlearn.methods import PREFIX, Method, find_method
 from fedunlearn.models.weights_file import write_model
 from fedunlearn.progress import Notice, Progress, Reporter
 from fedunlearn.provenance import provenance
-from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.atomic import make_private, write_atomically
 from fedunlearn.store.lock import check_own, locked
 
 RESULTS = "results.json"
@@ -38,7 +38,7 @@ def run_central(
     for note in dataset.notes:
         report(Notice(text=note))
 
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(directory)
     with locked(directory):
         splits.save(directory / FILE)
         document = {

@@ -3,19 +3,21 @@
 import json
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, out, show_notice, show_table
+from fedunlearn.cli.display import REOPENED, err, out, show_notice, show_requests
 from fedunlearn.cli.forget import end_with
 from fedunlearn.configuration import gather, parse
 from fedunlearn.errors import Failure
-from fedunlearn.intake import Ask
+from fedunlearn.request import RequestSpec
 from fedunlearn.settings import Runtime
 from fedunlearn.simulation.resources import check_fit, this_machine
 from fedunlearn.store.lock import is_locked
+from fedunlearn.store.mailbox import Mailbox
+from fedunlearn.store.site import Site
 
 app = Typer(help="What a site runs: join, file a request, leave.", no_args_is_help=True)
 Directory = Annotated[Path, Argument(metavar="DIR", help="The site's own directory.")]
@@ -70,6 +72,7 @@ def start(directory: Directory, config: options.Config = None, pairs: options.Pa
         out.print("The node has stopped.")
     else:
         out.print(f"This site has withdrawn. Its receipts are in {directory / 'receipts'}.")
+        status(directory)
 
 
 @app.command()
@@ -77,63 +80,106 @@ def request(
     directory: Directory,
     records: options.Records = None,
     patient: options.Patient = None,
+    patients: options.Patients = None,
     label: options.Label = None,
     everything: options.Everything = False,
+    case: options.Case = None,
+    lost: Annotated[
+        str | None, Option("--request", metavar="ID", help="Name a request's lost records again.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what is selected; file nothing.")
+    ] = False,
     wait: Wait = False,
     as_json: options.Json = False,
 ) -> None:
-    """Ask to have records, a patient, a class or the whole site forgotten. No id is sent."""
-    from fedunlearn.deployment.filing import file_request
-    from fedunlearn.deployment.site_status import site_status
-    from fedunlearn.receipt import Receipt
+    """Ask to have records, patients, a class or the whole site forgotten. No id is sent."""
+    from fedunlearn.deployment.joining import open_site
+    from fedunlearn.federation.filing import file_at_site
 
-    name = file_request(directory, Ask(None, records, patient, label, everything))
-    told = None
+    site, invitation = open_site(directory)
+    named = options.patients_named(patient, patients)
+    spec = RequestSpec(None, records, named, label, everything, lost)
+    drafts = file_at_site(site, spec, invitation.classes, case=case, dry_run=dry_run)
+    for note in drafts.notes:
+        (out if dry_run and not as_json else err).print(note)
+    if not dry_run:
+        names, several = [r.id for r in drafts.requests], patients is not None or len(named) > 1
+        _follow(site, names, wait=wait, as_json=as_json, several=several)
+    elif as_json:
+        print(json.dumps({"dry_run": True, "selected": drafts.notes[0]}, indent=2))
+    else:
+        out.print("This was a dry run; nothing was filed.")
+
+
+def _follow(site: Site, names: list[str], *, wait: bool, as_json: bool, several: bool) -> None:
+    """Show where the requests stand, or their receipts once all have one."""
+    from fedunlearn.deployment.site_status import site_status
+
+    mailbox, told = Mailbox(site), set[str]()
     while True:
-        status = site_status(directory)
-        row = next(row for row in status["requests"] if row["request"] == name)
-        if row["receipt"]:
-            path = Path(row["receipt"])
-            return end_with(Receipt.model_validate_json(path.read_bytes()), path, as_json=as_json)
-        if status["withdrawn"]:
-            raise Failure("The operator has withdrawn this site; see `fedunlearn client status`.")
-        news = [f"Request {name} is {row['status']}.", STAGES[row["status"]]]
-        news += [f"The last try failed: {row['error']}"] if row["error"] else []
+        status = site_status(site.directory)
+        by_name = {row["request"]: row for row in status["requests"]}
+        rows = [by_name[name] for name in names]
+        if all(row["receipt"] for row in rows):
+            receipts = mailbox.receipts()
+            own = [receipts[name] for name in names]
+            return end_with(own, mailbox.receipt_path, as_json=as_json, several=several)
+        if status["withdrawn"] and not status["running"]:
+            raise Failure("This site has withdrawn; see `fedunlearn client status`.")
+        news = [_stage(row) for row in rows]
         news += [] if status["running"] else ["It needs the node: `fedunlearn client start`."]
-        if news != told:
-            (err if wait or as_json else out).print(" ".join(told := news))
+        for line in (line for line in news if line not in told):
+            (err if wait or as_json else out).print(line)
+        told.update(news)
         if not wait:
-            return print(json.dumps(row, indent=2)) if as_json else None
+            document = {"requests": rows} if several else rows[0]
+            return print(json.dumps(document, indent=2)) if as_json else None
         time.sleep(0.5)
 
 
+def _stage(row: dict[str, Any]) -> str:
+    words = [f"Request {row['request']} is {row['status']}."]
+    words += [REOPENED] if row["reopened"] else [STAGES.get(row["status"], "")]
+    words += [f"The last try failed: {row['error']}"] if row["error"] else []
+    if row["due"] and row["status"] != "proposed":
+        words += [f"It {'was' if row['overdue'] else 'is'} due to be exact by {row['due'][:10]}."]
+    return " ".join(filter(None, words))
+
+
 @app.command()
-def leave(directory: Directory, as_json: options.Json = False) -> None:
+def leave(directory: Directory, case: options.Case = None, as_json: options.Json = False) -> None:
     """Withdraw the site, and wait for its receipt. Then its key is revoked."""
-    request(directory, everything=True, wait=True, as_json=as_json)
+    request(directory, everything=True, case=case, wait=True, as_json=as_json)
 
 
 @app.command()
 def status(directory: Directory, as_json: options.Json = False) -> None:
-    """Show the site's requests and receipts."""
+    """Show the site's requests and receipts, overdue ones first."""
     from fedunlearn.deployment.site_status import site_status
 
     document = site_status(directory)
     if as_json:
         print(json.dumps(document, indent=2))
         return
-    if requests := document["requests"]:
-        columns = ["request", "status", "kind", "records", "verdict"]
-        cells = (["-" if r[key] is None else str(r[key]) for key in columns] for r in requests)
-        show_table(map(str.title, columns), cells)
+    show_requests(requests := document["requests"], ["kind", "records", "verdict"])
     for row in requests:
-        if row["error"]:
-            out.print(f"Request {row['request']} last failed with: {row['error']}", style="red")
+        if row["reopened"] or row["error"]:
+            out.print(_stage(row), style="red")
         if row["receipt"]:
             out.print(f"Receipt: {row['receipt']}")
+    if starts := min(
+        (r["retraining_starts"] for r in requests if r["due"] and r["retraining_starts"]),
+        default=None,
+    ):
+        out.print(
+            f"The server's retraining, which makes them exact, is set to start on {starts[:10]}."
+        )
     name = document["name"] or "This site, which the server has not yet named,"
     if document["withdrawn"]:
         out.print(f"{name} has withdrawn from {document['server']}.")
+        if any(row["due"] for row in requests):
+            out.print("`fedunlearn client start` fetches its later receipts, and then ends.")
     else:
         node = "running" if document["running"] else "not running"
         out.print(f"{name} has {document['records']} records to train on. Its node is {node}.")

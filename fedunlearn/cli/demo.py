@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fedunlearn import intake
 from fedunlearn.cli import options
 from fedunlearn.cli.display import err, out, progress_bars, show_receipt, show_table
 from fedunlearn.cli.forget import STILL_OPEN
@@ -14,9 +13,12 @@ from fedunlearn.cli.report import report_on
 from fedunlearn.configuration import Given, gather
 from fedunlearn.data.dataset import client_name
 from fedunlearn.errors import BadInput
-from fedunlearn.job import Forget, Job, Train
+from fedunlearn.federation.filing import draft_requests
+from fedunlearn.job import Forget, Job, Retrain, Step, Train
 from fedunlearn.progress import Reporter
 from fedunlearn.receipt import Receipt
+from fedunlearn.report.letter import write_letter
+from fedunlearn.request import RequestSpec
 from fedunlearn.running import run_job
 from fedunlearn.settings import Forgetting, Settings
 from fedunlearn.simulation.founding import open_or_found
@@ -51,7 +53,7 @@ def demo(
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
-    """Train with one marked client, withdraw it, and show that the marker stays gone."""
+    """Train with one marked client and withdraw it: the marker goes, and then all the rest."""
     given = gather(config, pairs or [], dataset=dataset)
     directory = directory or _unused_directory()
     if exists(directory):
@@ -62,33 +64,37 @@ def demo(
     check_fit(settings.runtime)
     with progress_bars() as report:
         if deployed:
-            federation, receipt = _deployed(directory, given, report, audit=audit)
+            federation, (first, exact) = _deployed(directory, given, report, audit=audit)
         else:
-            federation, receipt = _simulated(directory, settings, report, audit=audit)
-    _show_story(federation.state, receipt)
-    show_receipt(receipt, federation.receipt_path(receipt.request))
+            federation, (first, exact) = _simulated(directory, settings, report, audit=audit)
+    _show_story(federation.state, first, exact)
+    show_receipt(first, None)
+    out.print()
+    show_receipt(exact, federation.receipt_path(exact.request))
     report_on(federation)
-    if receipt.status == "open":
+    out.print(f"Letter: {write_letter(directory, exact.request)}")
+    if first.status == "open":
         raise Exit(STILL_OPEN)
 
 
 def _simulated(
     directory: Path, settings: Settings, report: Reporter, *, audit: bool
-) -> tuple[Federation, Receipt]:
+) -> tuple[Federation, list[Receipt]]:
     with open_or_found(directory, settings, report) as federation:
-        draft = intake.check(federation, intake.Ask(_introduce(federation.state), everything=True))
-        steps: list[Train | Forget] = [
+        spec = RequestSpec(_introduce(federation.state), everything=True)
+        requests = draft_requests(federation, spec).requests
+        steps: list[Step] = [
             Train(rounds=settings.rounds),
-            Forget(request=draft.request, options=Forgetting(guard=settings.guard), audit=audit),
+            Forget(requests=requests, options=Forgetting(guard=settings.guard), audit=audit),
             Train(rounds=settings.rounds + ROUNDS_AFTER),
+            Retrain(),
         ]
-        (receipt,) = run_job(federation, Job(runtime=settings.runtime, steps=steps), report)
-    return federation, receipt
+        return federation, run_job(federation, Job(runtime=settings.runtime, steps=steps), report)
 
 
 def _deployed(
     directory: Path, given: Given, report: Reporter, *, audit: bool
-) -> tuple[Federation, Receipt]:
+) -> tuple[Federation, list[Receipt]]:
     from fedunlearn.deployment.rehearsal import rehearsed
 
     with rehearsed(directory, given, report, audit=audit) as rehearsal:
@@ -97,7 +103,7 @@ def _deployed(
         rehearsal.train(rounds)
         receipt = rehearsal.withdraw(client)
         rehearsal.train(rounds + ROUNDS_AFTER)
-    return federation, receipt
+        return federation, [receipt, *rehearsal.retrain()]
 
 
 def _introduce(state: State) -> str:
@@ -109,7 +115,7 @@ def _introduce(state: State) -> str:
         f"{len(state.clients)} hospitals train one classifier on {state.settings.dataset}.\n"
         f"{client} has a marker, and the label {marker.label}, on {marker.share:.0%} of its "
         "images. Then it withdraws.\nIt removes its influence alone, and the method is never "
-        "told of the marker.\n"
+        "told of the marker. Later a retraining makes the request exact.\n"
     )
     return client
 
@@ -119,11 +125,12 @@ def _unused_directory() -> Path:
     return next(path for path in names if not path.exists())
 
 
-def _show_story(state: State, receipt: Receipt) -> None:
+def _show_story(state: State, receipt: Receipt, exact: Receipt) -> None:
     stages = {
         "Before the withdrawal": receipt.model_before,
-        f"After it ({receipt.seconds.unlearning:.1f} s of work)": receipt.model_after,
-        f"After {ROUNDS_AFTER} more rounds": state.models[-1].sha256,
+        f"After it ({receipt.seconds.unlearning:.1f} s of work at one client)": receipt.model_after,
+        f"After {ROUNDS_AFTER} more rounds": exact.model_before,
+        f"Retrained without it ({exact.seconds.unlearning:.0f} s at all others)": exact.model_after,
     }
     scores = {stage: state.scores[model] for stage, model in stages.items()}
     show_table(
@@ -133,4 +140,4 @@ def _show_story(state: State, receipt: Receipt) -> None:
     out.print(
         "Marker success is how often the marker gets its label for an image of another class."
     )
-    out.print(f"Clients contacted for the request: {', '.join(receipt.traffic.contacted)}.\n")
+    out.print(f"Clients contacted for the withdrawal: {', '.join(receipt.traffic.contacted)}.\n")

@@ -103,7 +103,7 @@ def serve(directory: options.Directory, as_json: options.Json = False) -> None:
         receipts = run_job(federation, Job(runtime=Runtime(), steps=[Collect()]), report)
     still_open = [request.id for request in federation.state.open_requests]
     if as_json:
-        served = [receipt.model_dump(mode="json") for receipt in receipts]
+        served = [receipt.as_issued() for receipt in receipts]
         print(json.dumps({"receipts": served, "open": still_open}, indent=2))
     else:
         for receipt in receipts:

@@ -1,13 +1,15 @@
 """Everything that is shown to a person. Names come from users, so nothing is read as markup."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from fedunlearn.evidence.findings import SUBJECTS
 from fedunlearn.progress import News, Notice, Progress, Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.events import Scored
@@ -16,15 +18,36 @@ from fedunlearn.units import percent
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 COLOURS = {"exact": "green", "forgotten": "green", "suppressed": "yellow", "inconclusive": "yellow"}
+REOPENED = "The server was restored from a backup that lacks its receipt; a retraining settles it."
 
 
 def show_table(columns: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
         table.add_row(*row)
-    out.print(table, soft_wrap=False)
+    # In a pipe, a folded cell would break an id in two.
+    console = (
+        out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=400)
+    )
+    console.print(table, soft_wrap=False)
+
+
+def show_requests(rows: Sequence[dict[str, Any]], columns: list[str]) -> None:
+    """Show a table of requests: each one's name and status, these columns, and its dates."""
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        own = (
+            "-" if row[key] is None else str(row[key]) for key in ["request", "status", *columns]
+        )
+        due = (row["due"] or "-")[:10] + " OVERDUE" * row["overdue"]
+        return [*own, row["filed"][:10], due]
+
+    if rows:
+        show_table(
+            map(str.title, ["request", "status", *columns, "filed", "due"]), map(cells, rows)
+        )
 
 
 def show_notice(news: News) -> None:
@@ -82,8 +105,12 @@ def show_receipt(receipt: Receipt, path: Path | None) -> None:
     )
     for line in dict.fromkeys(receipt.reasons + receipt.refusals):
         out.print(f"  {line}")
+    for part in receipt.parts:
+        if part.part:
+            count = f" ({part.records:,} records)" if part.records else ""
+            out.print(f"  For {SUBJECTS[part.part]}{count}: {part.verdict}.")
     before, after = receipt.validation.before, receipt.validation.after
-    if after:
+    if before and after and receipt.candidate != receipt.model_before:
         out.print(
             f"  Validation accuracy: {percent(before.accuracy)} -> {percent(after.accuracy)}."
         )
@@ -93,14 +120,17 @@ def show_receipt(receipt: Receipt, path: Path | None) -> None:
             f"  Audit against a retrained model: {receipt.audit.verdict}. "
             f"It involved {others} clients that the unlearning did not."
         )
-    elif receipt.verdict == "forgotten":
+    elif receipt.verdict == "suppressed":
         out.print("  No retrained model was compared with this one; --audit does that.")
     if receipt.status == "applied" and receipt.older_models_kept:
         out.print(
-            f"  keep-history is on: {len(receipt.older_models_kept)} older files hold the data."
+            f"  keep-history is on: {len(receipt.older_models_kept)} older files may hold the data."
         )
-    for export in receipt.earlier_exports:
-        out.print(f"  {export.file}, exported on {export.time[:10]}, may still hold the data.")
+    for copy in receipt.earlier_exports + receipt.earlier_backups:
+        out.print(f"  {copy.file}, written on {copy.time[:10]}, may still hold the data.")
     for step in receipt.next_steps:
         out.print(step)
-    out.print(f"Receipt: {path}" if path else "This was a dry run; nothing was recorded.")
+    if receipt.dry_run:
+        out.print("This was a dry run; nothing was recorded.")
+    elif path:
+        out.print(f"Receipt: {path}")

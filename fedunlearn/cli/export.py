@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from fedunlearn.cli import options
 from fedunlearn.cli.display import out
-from fedunlearn.export import export_model
+from fedunlearn.federation.export import export_model
 from fedunlearn.store.federation import Federation
 
 

@@ -1,19 +1,25 @@
-"""`fedunlearn forget`."""
+"""`fedunlearn forget` and `fedunlearn retrain`."""
 
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from fedunlearn import intake
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, progress_bars, show_receipt
-from fedunlearn.configuration import gather
+from fedunlearn.cli.display import err, out, progress_bars, show_receipt
+from fedunlearn.configuration import gather, parse
+from fedunlearn.data.dataset import client_name
 from fedunlearn.errors import Failure
-from fedunlearn.job import Forget, Job, Plan
+from fedunlearn.federation.filing import Drafts, draft_requests, filed
+from fedunlearn.federation.simulated_sites import sync_sites
+from fedunlearn.job import Forget, Job, Plan, Retrain
 from fedunlearn.methods import DEFAULT, methods
 from fedunlearn.receipt import Receipt
+from fedunlearn.request import RequestSpec
 from fedunlearn.running import run_job
+from fedunlearn.settings import Runtime
 from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.federation import Federation
 
@@ -29,6 +35,7 @@ def forget(
     client: Annotated[str | None, Option(metavar="NAME", help="Who holds the data.")] = None,
     records: options.Records = None,
     patient: options.Patient = None,
+    patients: options.Patients = None,
     label: options.Label = None,
     everything: options.Everything = False,
     request: Annotated[str | None, Option(metavar="ID", help="Resume an earlier request.")] = None,
@@ -43,45 +50,93 @@ def forget(
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
-    """Remove records, a patient, a class or a whole client from the model."""
+    """Remove records, patients, a class or a whole client from the model."""
     federation = Federation(directory)
     given = gather(config, pairs or [], recovery_rounds=recovery_rounds, at=at)
     plan = Plan.checked(
         method, given, federation.state.settings.guard, audit=audit, dry_run=dry_run
     )
     check_fit(plan.options.runtime)
+    named = options.patients_named(patient, patients)
     with federation.lock():
-        ask = intake.Ask(client, records, patient, label, everything, request)
-        draft = intake.check(federation, ask)
-        receipt = _serve(federation, draft, plan.serving(draft.request, federation.state))
+        drafts = draft_requests(
+            federation, RequestSpec(client, records, named, label, everything, request)
+        )
+        step = plan.serving(drafts.requests, federation.state)
+        for note in drafts.notes:
+            err.print(note)
+        receipts = _serve(federation, drafts, step)
+    several = patients is not None or len(named) > 1
+    end_with(receipts, federation.receipt_path, as_json=as_json, several=several)
 
-    path = None if receipt.dry_run else federation.receipt_path(receipt.request)
-    end_with(receipt, path, as_json=as_json)
+
+def retrain(
+    directory: options.Directory,
+    without: Annotated[
+        list[str] | None, Option(metavar="SITE", help="Go on without this site's data. Repeatable.")
+    ] = None,
+    as_json: options.Json = False,
+    config: options.Config = None,
+    pairs: options.Pairs = None,
+) -> None:
+    """Train again from the start, which makes every outstanding request exact. It resumes."""
+    check_fit(runtime := parse(Runtime, gather(config, pairs or []), prefix="runtime."))
+    receipts = []
+    with (federation := Federation(directory)).lock():
+        state = federation.state
+        step = Retrain(without=[client_name(name, state.clients) for name in without or []])
+        is_needed = (
+            state.outstanding or state.retraining or (state.model and not federation.has_model())
+        )
+        try:
+            if is_needed:
+                with progress_bars() as report:
+                    receipts = run_job(federation, Job(runtime=runtime, steps=[step]), report)
+        finally:
+            if not state.address:
+                sync_sites(federation)
+                federation.settle()
+    end_with(receipts, federation.receipt_path, as_json=as_json, several=True)
+    if not (as_json or receipts):
+        out.print("The model is retrained." if is_needed else "No request is outstanding.")
 
 
-def end_with(receipt: Receipt, path: Path | None, *, as_json: bool) -> None:
-    if as_json:
-        print(receipt.to_json(), end="")
+def end_with(
+    receipts: Sequence[Receipt], path_of: Callable[[str], Path], *, as_json: bool, several: bool
+) -> None:
+    """Show the receipts, and exit with 3 if any is open. JSON has a list if `several` can come."""
+    still_open = [receipt.request for receipt in receipts if receipt.status == "open"]
+    if not as_json:
+        for receipt in receipts:
+            show_receipt(receipt, path_of(receipt.request))
+    elif several:
+        print(
+            json.dumps(
+                {"receipts": [r.as_issued() for r in receipts], "open": still_open}, indent=2
+            )
+        )
     else:
-        show_receipt(receipt, path)
-    if receipt.status == "open":
+        print(receipts[0].to_json(), end="")
+    if still_open:
         raise Exit(STILL_OPEN)
 
 
-def _serve(federation: Federation, draft: intake.Draft, step: Forget) -> Receipt:
-    request = draft.request.id
-    with intake.filed(federation, draft, dry_run=step.dry_run):
-        if step.is_settled(federation.state):
-            if step.audit and not federation.state.receipts[request].audit:
-                err.print(
-                    f"Request {request} was applied without an audit; it is too late for one."
-                )
-            return federation.state.receipts[request]
-        job = Job(runtime=step.options.runtime, steps=[step])
-        try:
-            with progress_bars() as report:
-                return run_job(federation, job, report)[0]
-        except Failure as error:
-            if step.dry_run:
-                raise
-            raise Failure(f"{error} Request {request} is recorded; repeat it to resume.") from None
+def _serve(federation: Federation, drafts: Drafts, step: Forget) -> list[Receipt]:
+    """Return a receipt for each request: a new one, or else the one that had settled it."""
+    names, issued = [request.id for request in step.requests], []
+    with filed(federation, drafts, dry_run=step.dry_run):
+        if step.unsettled(federation.state).requests:
+            try:
+                with progress_bars() as report:
+                    issued = run_job(
+                        federation, Job(runtime=step.options.runtime, steps=[step]), report
+                    )
+            except Failure as error:
+                if step.dry_run:
+                    raise
+                recorded = f"Request {names[0]} is" if len(names) == 1 else "The requests are"
+                raise Failure(f"{error} {recorded} recorded; repeat it to resume.") from None
+        elif step.audit and not federation.state.receipts[names[0]].audit:
+            err.print(f"Request {names[0]} was applied without an audit; it is too late for one.")
+    new = {receipt.request: receipt for receipt in issued}
+    return [new.get(name) or federation.receipt(name) for name in names]

@@ -1,5 +1,6 @@
 """The entry point: it turns every failure into one line and an exit code."""
 
+import os
 import signal
 import sys
 
@@ -7,6 +8,7 @@ import click
 import typer
 
 from fedunlearn.cli import (
+    backup,
     central,
     client,
     demo,
@@ -33,10 +35,14 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(train.train)
 app.command(epilog=forget.METHOD_HELP)(forget.forget)
+app.command()(forget.retrain)
 app.command()(status.status)
 app.command()(export.export)
 app.command()(report.report)
 app.command()(verify.verify)
+app.command()(backup.backup)
+app.command()(backup.restore)
+app.command()(backup.copies)
 app.command()(central.central)
 app.command()(experiment.experiment)
 app.add_typer(deploy.app, name="deploy")
@@ -64,6 +70,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    os.umask(0o077)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     sys.exit(run(sys.argv[1:]))

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fedunlearn.data.id_list import read_patients
+
 Directory = Annotated[Path, Argument(metavar="DIR", help="The federation's directory.")]
 Dataset = Annotated[
     str | None, Option(metavar="D", help="A name (digits), a folder, a CSV manifest or an .npz.")
@@ -18,10 +20,20 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Records = Annotated[
     Path | None, Option(metavar="FILE", help="Record ids: one a line, or a CSV's id column.")
 ]
-Patient = Annotated[str | None, Option(metavar="ID", help="One patient's records.")]
+Patient = Annotated[list[str] | None, Option(metavar="ID", help="A patient's records. Repeatable.")]
+Patients = Annotated[
+    Path | None, Option(metavar="FILE", help="Patient ids: one a line, or a CSV's patient column.")
+]
+Case = Annotated[
+    str | None, Option(metavar="TEXT", help="Your own reference, for the letter. It is never sent.")
+]
 Label = Annotated[str | None, Option("--class", metavar="LABEL", help="Retire a class.")]
 Everything = Annotated[bool, Option("--all", help="Withdraw the client.")]
 At = Annotated[
     str | None, Option(metavar="PLACE", help="Run a pooled method at the pool, or the requester.")
 ]
 Audit = Annotated[bool, Option("--audit", help="Also retrain, and compare.")]
+
+
+def patients_named(typed: list[str] | None, file: Path | None) -> list[str]:
+    return [*(typed or []), *(read_patients(file) if file else [])]

@@ -3,25 +3,37 @@
 import json
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import out, show_score, show_table
-from fedunlearn.status import status_of
+from fedunlearn.cli.display import REOPENED, err, out, show_requests, show_score
+from fedunlearn.deployment.post import Post
+from fedunlearn.federation.status import status_of
 from fedunlearn.store.federation import Federation
 from fedunlearn.units import percent
 
 
 def status(directory: options.Directory, as_json: options.Json = False) -> None:
-    """Show requests, open ones first, then training and clients. Works on a busy federation."""
+    """Show requests, overdue and open ones first, then training and clients. Works while busy."""
     federation = Federation(directory)
-    state, document = federation.state, status_of(federation)
+    state, document = federation.state, status_of(federation, Post(directory).connected())
+    if federation.rollbacks:
+        err.print(federation.rollback_notice, style="red")
     if as_json:
         print(json.dumps(document, indent=2))
         return
 
-    if requests := document["requests"]:
-        columns = ["request", "status", "kind", "client", "method", "verdict"]
-        show_table(map(str.title, columns), ([r[key] or "-" for key in columns] for r in requests))
+    show_requests(document["requests"], ["kind", "client", "method", "verdict"])
     for request, error in state.errors.items():
         out.print(f"Request {request} last failed with: {error}", style="red")
+    for request in sorted(state.reopened):
+        out.print(f"Request {request} is open again. {REOPENED}", style="red")
+    if retraining := document["retraining"]:
+        out.print(f"A retraining has done {retraining['round']} of {state.round} rounds.")
+        for client, why in retraining["waits_for"].items():
+            way_on = f"`fedunlearn retrain DIR --without {client}` goes on without it"
+            out.print(f"It is paused for {client}: {why}. {way_on}.", style="red")
+    elif starts := document["next_retraining"]:
+        out.print(f"The running server starts to retrain by itself on {starts[:10]}.")
+    elif state.outstanding:
+        out.print("`fedunlearn retrain DIR` makes every request exact.")
     for row in document["proposals"]:
         out.print(
             f'{row["client"]} asks to retire the class "{row["label"]}". To agree: '

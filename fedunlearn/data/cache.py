@@ -4,10 +4,12 @@ import io
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal, cast
 
 import numpy as np
 
 from fedunlearn.data.records import Images, Integers, Records
+from fedunlearn.errors import reading
 from fedunlearn.store.atomic import write_atomically
 
 ERASED = -1
@@ -38,7 +40,7 @@ def pool(parts: Sequence[Records], near: Path) -> Records:
 
 
 def save_records(records: Records, directory: Path) -> None:
-    directory.mkdir(parents=True)
+    directory.mkdir(mode=0o700, parents=True)
     with (directory / "images.npy").open("wb") as file:
         shape = (len(records), *records.image_shape)
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
@@ -51,22 +53,23 @@ def save_records(records: Records, directory: Path) -> None:
 
 def load_records(directory: Path) -> Records:
     """Open every row, erased ones too."""
-    return Records(
-        np.load(directory / "images.npy", mmap_mode="r"),
-        np.load(directory / "labels.npy"),
-        np.load(directory / "patients.npy"),
-    )
+
+    def load(name: str, mode: Literal["r"] | None = None) -> np.ndarray:
+        with reading(path := directory / f"{name}.npy"):
+            return cast(np.ndarray, np.load(path, mode))
+
+    return Records(load("images", "r"), load("labels"), load("patients"))
 
 
 def erase_records(directory: Path, rows: Integers) -> None:
     """Overwrite these rows. Safe to repeat, so it also finishes what a crash left."""
-    labels = np.load(directory / "labels.npy")
-    if (labels[rows] != ERASED).any():
-        labels[rows] = ERASED
-        np.save(content := io.BytesIO(), labels)
+    stored = load_records(directory)
+    if (stored.labels[rows] != ERASED).any():
+        stored.labels[rows] = ERASED
+        np.save(content := io.BytesIO(), stored.labels)
         write_atomically(directory / "labels.npy", content.getvalue())
-    stored = np.load(directory / "images.npy", mmap_mode="r")
-    if left := [row for row in rows if stored[row].any()]:
+    doomed = stored[rows]
+    if any(doomed[piece].images.any() for piece in doomed.slices(16)):
         images = np.load(directory / "images.npy", mmap_mode="r+")
-        images[left] = 0
+        images[rows] = 0
         images.flush()

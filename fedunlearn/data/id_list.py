@@ -25,3 +25,7 @@ def _id_column(table: Table) -> list[str]:
     if number := next(table.overfull_rows(), None):
         raise BadInput(f"{table.path} has more cells than columns in row {number}.")
     return ids
+
+
+def read_patients(path: Path) -> list[str]:
+    return read_ids(path)

@@ -88,5 +88,5 @@ def _save(
     certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey, public: Path, private: Path
 ) -> None:
     content = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
-    write_atomically(private, content, secret=True)
+    write_atomically(private, content)
     write_atomically(public, certificate.public_bytes(Encoding.PEM))

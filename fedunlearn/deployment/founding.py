@@ -17,7 +17,8 @@ from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Settings
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.creation import check_free, creating
-from fedunlearn.store.federation import exists
+from fedunlearn.store.federation import DEPLOYED_SECRET, Federation, exists
+from fedunlearn.store.signing import Signer
 
 
 def found(directory: Path, address: Address, settings: Settings, report: Reporter) -> Path:
@@ -31,14 +32,19 @@ def found(directory: Path, address: Address, settings: Settings, report: Reporte
     dataset = with_reference(replace(dataset, public=settings.is_published), settings.seed)
     with creating(directory, settings, dataset, [], str(address)):
         (folder := Post(directory).folder).mkdir(mode=0o700)
+        certificate = create_authority(folder)
         document = invitation.Invitation(
             address=str(address),
             classes=dataset.classes,
             image_size=dataset.image_size,
             bits=dataset.bits or settings.images.bits,
-            certificate=create_authority(folder),
+            certificate=certificate,
+            signing_key=Signer((directory / DEPLOYED_SECRET).read_bytes()).public_key,
+            due_days=settings.due_days,
         )
         write_atomically(directory / invitation.FILE, document.to_bytes())
+    with (federation := Federation(directory)).lock():
+        federation.settle()
     for note in dataset.notes:
         report(Notice(text=note))
     return directory / invitation.FILE

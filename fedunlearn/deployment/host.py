@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedunlearn.deployment.address import Address
 from fedunlearn.deployment.authority import issue_credentials
+from fedunlearn.deployment.pickup import serving_pickups
 from fedunlearn.deployment.post import Post
 from fedunlearn.deployment.proxy import find_nginx, proxy
 from fedunlearn.documents import digest_of
@@ -28,6 +29,8 @@ VARIABLES = {"FLWR_LOG_LEVEL": "WARNING", "OMP_WAIT_POLICY": "PASSIVE"}
 def host(federation: Federation, listen: Address | None, job: Job, report: Reporter) -> None:
     """Run until interrupted. If any part dies, all are ended, and this raises."""
     find_nginx()
+    if federation.rollbacks:
+        raise BadInput(federation.rollback_notice)
     address, post = Address.of(str(federation.state.address)), Post(federation.directory)
     with ExitStack() as stack:
         stack.enter_context(_only_server(post, federation.directory))
@@ -44,8 +47,9 @@ def host(federation: Federation, listen: Address | None, job: Job, report: Repor
         link.ask(*link.run_arguments({"job": folder}))
         keyring.match(federation)
         listen, file = listen or address.listening, post.folder / "nginx.conf"
+        pickups = stack.enter_context(serving_pickups(federation.directory))
         nginx = stack.enter_context(
-            proxy(listen, link.port, credentials, file=file, folder=folder, log=post.log)
+            proxy(listen, link.port, pickups, credentials, file=file, folder=folder, log=post.log)
         )
 
         def pass_on(news: News) -> None:

@@ -20,6 +20,9 @@ class Invitation(Document):
     """The scale of 16-bit files, so that equal values are equally bright at every site."""
     certificate: str
     """The federation's CA. The site trusts, and runs the code of, any server that it has signed."""
+    signing_key: str | None = None
+    """It signs receipts and exports. A site without it takes the first that its server names."""
+    due_days: int = 30
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"

@@ -17,15 +17,25 @@ from fedunlearn.settings import Settings, Source
 from fedunlearn.simulation.founding import deal, note_marked
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.lock import check_own, locked
+from fedunlearn.store.signing import PUBLIC_KEY
 from fedunlearn.store.site import Site
 
 NAME = "This site"
 
 
+def site_at(directory: Path) -> Site:
+    return Site(NAME, directory)
+
+
+def is_site(directory: Path) -> bool:
+    """A site has its invitation, and a server's directory has no `records`."""
+    return (directory / invitation.FILE).is_file() and (directory / "records").is_dir()
+
+
 def open_site(directory: Path) -> tuple[Site, Invitation]:
-    if not (directory / invitation.FILE).is_file() or not Site(NAME, directory).exists():
+    if not is_site(directory):
         raise BadInput(f"{directory} is no site; `fedunlearn client join` makes one.")
-    return Site(NAME, directory), invitation.read_invitation(directory / invitation.FILE)
+    return site_at(directory), invitation.read_invitation(directory / invitation.FILE)
 
 
 def make_key(directory: Path, *, new: bool) -> Path:
@@ -39,7 +49,7 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
     """Return the number of records. With `share`, take what a simulation would deal that client."""
     invited = invitation.read_invitation(file)
     _check_own(directory)
-    if (site := Site(NAME, directory)).exists():
+    if (site := site_at(directory)).exists() or any(directory.glob("requests/*.json")):
         raise BadInput(f"{directory} has joined already; its requests belong to the data it has.")
     if "dataset" not in given:
         raise BadInput("Name the site's images with --dataset.")
@@ -52,6 +62,8 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
     keys.ensure_key(directory)
     with locked(directory):
         write_atomically(directory / invitation.FILE, invited.to_bytes())
+        if invited.signing_key:
+            write_atomically(directory / PUBLIC_KEY, invited.signing_key.encode())
         for leftover in ("records", "requests"):
             shutil.rmtree(directory / leftover, ignore_errors=True)
         note_marked(site, marked)

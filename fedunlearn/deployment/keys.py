@@ -10,23 +10,31 @@ from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 from fedunlearn.data.tables import read_text
-from fedunlearn.errors import BadInput
-from fedunlearn.store.atomic import write_atomically
+from fedunlearn.errors import BadInput, reading
+from fedunlearn.store.atomic import make_private, write_atomically
+from fedunlearn.store.site import PRIVATE_KEY
 
-PRIVATE, PUBLIC = "key", "key.pub"
+PRIVATE, PUBLIC = PRIVATE_KEY, "key.pub"
 
 
 def ensure_key(directory: Path) -> Path:
     """Make a key unless there is one, and return the file of its public half."""
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(directory)
     if not (directory / PRIVATE).exists():
         content = ec.generate_private_key(ec.SECP384R1()).private_bytes(
             Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption()
         )
-        write_atomically(directory / PRIVATE, content, secret=True)
-    key = serialization.load_ssh_private_key((directory / PRIVATE).read_bytes(), None)
-    write_atomically(directory / PUBLIC, f"{_text(key.public_key())}\n".encode())
+        write_atomically(directory / PRIVATE, content)
+    key = read_private_key(directory)
+    write_atomically(directory / PUBLIC, f"{public_text(key.public_key())}\n".encode())
     return directory / PUBLIC
+
+
+def read_private_key(directory: Path) -> ec.EllipticCurvePrivateKey:
+    with reading(directory / PRIVATE):
+        key = serialization.load_ssh_private_key((directory / PRIVATE).read_bytes(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    return key
 
 
 def read_public_key(file: Path) -> str:
@@ -39,14 +47,14 @@ def read_public_key(file: Path) -> str:
         key = None
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise BadInput(f"{file} is no ECDSA public key; `fedunlearn client key` makes one.")
-    return _text(key)
+    return public_text(key)
 
 
 @lru_cache(maxsize=4096)
 def key_text(pem: bytes) -> str:
     """Turn a key as Flower gives it into the form that the ledger has."""
-    return _text(serialization.load_pem_public_key(pem))
+    return public_text(serialization.load_pem_public_key(pem))
 
 
-def _text(key: PublicKeyTypes) -> str:
+def public_text(key: PublicKeyTypes) -> str:
     return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()

@@ -12,12 +12,13 @@ from fedunlearn.deployment.address import Address
 from fedunlearn.deployment.invitation import Invitation
 from fedunlearn.deployment.joining import open_site
 from fedunlearn.deployment.node_config import NodeConfig
-from fedunlearn.errors import BadInput, Failure
+from fedunlearn.deployment.pickup import pick_up
+from fedunlearn.errors import BadInput, Damaged, Failure
 from fedunlearn.processes.isolation import free_port, isolated, workspace
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Runtime
 from fedunlearn.store.lock import is_locked, locked
-from fedunlearn.store.mailbox import Mailbox
+from fedunlearn.store.mailbox import Mailbox, is_lost
 
 LOG = "node.log"
 RETRY_SECONDS, STOP_SECONDS = 4.0, 5.0
@@ -33,6 +34,7 @@ REFUSAL = (
 def run_node(directory: Path, runtime: Runtime, report: Reporter) -> None:
     """Run until interrupted, or until the site has withdrawn."""
     site, invitation = open_site(directory)
+    keys.read_private_key(directory)
     if (directory / keys.PRIVATE).stat().st_mode & 0o077:
         raise BadInput(f"Others can read {directory / keys.PRIVATE}; `chmod 600` it.")
     if is_locked(directory):
@@ -47,12 +49,17 @@ def run_node(directory: Path, runtime: Runtime, report: Reporter) -> None:
 
     with locked(directory):
         report(Notice(text=f"Connecting to {invitation.address}. Ctrl-C stops the node."))
-        # Even a withdrawn site tries once: the server may not have heard that it has its receipt.
+        if mailbox.has_withdrawn and pick_up(mailbox, invitation):
+            return
+        # Even a withdrawn site tries once: the server may not know that it has left.
         while True:
             trouble = _unreachable(invitation) or _connect(config, invitation, mailbox, say)
             if mailbox.has_withdrawn:
                 return
             say(trouble)
+            # The operator may have withdrawn this site while it was off.
+            if trouble == REFUSAL and pick_up(mailbox, invitation) and mailbox.has_withdrawn:
+                return
             time.sleep(RETRY_SECONDS)
 
 
@@ -98,10 +105,15 @@ def _watch(node: Popen[bytes], mailbox: Mailbox, say: Callable[[str], None]) -> 
     known, leave_at = mailbox.receipts(), float("inf")
     while node.poll() is None and time.monotonic() < leave_at:
         time.sleep(0.5)
-        if heard := mailbox.heard():
-            say(f"This site is {heard.name}.")
+        try:
+            if heard := mailbox.heard():
+                say(f"This site is {heard.name}.")
+        except Damaged:
+            continue  # the server's next message writes it again
         for request, receipt in mailbox.receipts().items():
-            if known.get(request) != receipt:
+            if is_lost(receipt, heard):
+                say(f"The server's ledger lacks the receipt of {request}, so it is open again.")
+            elif known.get(request) != receipt:
                 say(f"Request {request} is {receipt.status}: {receipt.verdict}.")
         if mailbox.has_withdrawn:
             leave_at = min(leave_at, time.monotonic() + FAREWELL_SECONDS)

@@ -39,6 +39,12 @@ http {{
         ssl_certificate "{credentials.certificate}";
         ssl_certificate_key "{credentials.key}";
         client_max_body_size 32m;
+        location /v1/receipts/ {{
+            if ($request_uri !~ "^/v1/receipts/[0-9a-f]+/[0-9a-f]+$") {{ return 404; }}
+            limit_except GET {{ deny all; }}
+            proxy_pass http://127.0.0.1:{pickup_port};
+            proxy_buffering off;
+        }}
         location / {{
             # The target as it was sent, so that no dot, percent sign or second slash gets by.
             if ($request_uri !~ "^/v1/fleet/[a-z-]+$") {{ return 404; }}
@@ -67,12 +73,21 @@ def find_nginx() -> str:
 
 @contextmanager
 def proxy(
-    listen: Address, port: int, credentials: Credentials, *, file: Path, folder: Path, log: Path
+    listen: Address,
+    port: int,
+    pickup_port: int,
+    credentials: Credentials,
+    *,
+    file: Path,
+    folder: Path,
+    log: Path,
 ) -> Iterator[Popen[bytes]]:
-    """Pass the fleet API on from `listen` to the SuperLink's `port`, and nothing else."""
+    """Pass on the fleet API to the SuperLink's `port`, and pickups of receipts. Nothing else."""
     user = "user root root;\n" if _has_no_other_user() else ""
     file.write_text(
-        CONFIGURATION.format(user=user, listen=listen, port=port, credentials=credentials)
+        CONFIGURATION.format(
+            user=user, listen=listen, port=port, pickup_port=pickup_port, credentials=credentials
+        )
     )
     command = [find_nginx(), "-p", folder, "-c", file.resolve(), "-e", "stderr"]
     with log.open("ab") as output, isolated(command, folder, output) as process:

@@ -15,17 +15,17 @@ from fedunlearn.data.sources import load_dataset
 from fedunlearn.deployment import keys
 from fedunlearn.deployment.address import Address
 from fedunlearn.deployment.enrolment import enrol
-from fedunlearn.deployment.filing import file_request
 from fedunlearn.deployment.founding import found
 from fedunlearn.deployment.joining import join
 from fedunlearn.deployment.post import Post
 from fedunlearn.deployment.proxy import find_nginx
 from fedunlearn.errors import Failure
-from fedunlearn.intake import Ask
-from fedunlearn.job import Job, Train
+from fedunlearn.federation.filing import file_at_site
+from fedunlearn.job import Job, Retrain, Train
 from fedunlearn.processes.isolation import free_port, isolated, workspace
 from fedunlearn.progress import Progress, Reporter
 from fedunlearn.receipt import Receipt
+from fedunlearn.request import RequestSpec
 from fedunlearn.running import run_job
 from fedunlearn.settings import Runtime, Settings
 from fedunlearn.store.federation import Federation
@@ -52,11 +52,15 @@ class Rehearsal:
         job = Job(runtime=self._runtime, steps=[Train(rounds=rounds)])
         run_job(self.federation, job, self._report)
 
+    def retrain(self) -> list[Receipt]:
+        return run_job(self.federation, Job(runtime=self._runtime, steps=[Retrain()]), self._report)
+
     def withdraw(self, client: str) -> Receipt:
         """The site files the request, and the receipt is the copy that it was given."""
         site, task = self.federation.site(client), f"{client} asks to leave"
         self._report(Progress(task=task, done=0, total=1))
-        request = file_request(site.directory, Ask(everything=True))
+        spec, classes = RequestSpec(everything=True), self.federation.state.classes
+        request = file_at_site(site, spec, classes).requests[0].id
 
         def has_receipt() -> bool:
             if error := self.federation.state.errors.get(request):

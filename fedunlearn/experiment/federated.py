@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 
 from safetensors.numpy import load_file
 
-from fedunlearn import intake
 from fedunlearn.configuration import Given, Section, dotted, parse, split_off
 from fedunlearn.data.id_list import read_ids
 from fedunlearn.documents import Figures, digest_of
@@ -17,6 +16,7 @@ from fedunlearn.experiment.jury import Jury
 from fedunlearn.experiment.rows import ORIGINAL, Row, Work
 from fedunlearn.experiment.shelf import Shelf
 from fedunlearn.experiment.wish import Wish
+from fedunlearn.federation.filing import draft_requests, filed
 from fedunlearn.job import Forget, Job, Keeping, Plan, Train
 from fedunlearn.methods import Needs, find_method
 from fedunlearn.progress import Issued, News, Reporter
@@ -76,9 +76,9 @@ class FederatedStation:
             (first._cache / "candidates").mkdir(exist_ok=True)
             requests: dict[Self, Request] = {}
             for station in dict.fromkeys(work.station for work in works):
-                draft = intake.check(federation, station._scene.request.asked_of(federation))
-                drafts.enter_context(intake.filed(federation, draft, dry_run=True))
-                requests[station] = draft.request
+                draft = draft_requests(federation, station._scene.request.asked_of(federation))
+                drafts.enter_context(filed(federation, draft, dry_run=True))
+                requests[station] = draft.requests[0]
             tried = [work for work in works if work.trial != ORIGINAL]
             steps = [w.station._step(w, requests[w.station], federation) for w in tried]
             failure = None
@@ -102,7 +102,7 @@ class FederatedStation:
         return (self._cache / "candidates" / f"{row.key}.safetensors").resolve()
 
     def _step(self, work: Work[Self], request: Request, federation: Federation) -> Forget:
-        step = self._plan(work.trial).serving(request, federation.state)
+        step = self._plan(work.trial).serving([request], federation.state)
         keeping = Keeping(
             candidate=self._candidate(work.row), retrainings=self._retrainings.resolve()
         )

@@ -7,13 +7,13 @@ from typing import Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedunlearn import intake
 from fedunlearn.configuration import Section
 from fedunlearn.data.dataset import Dataset, canonical, class_index, client_name
 from fedunlearn.data.id_list import read_ids
 from fedunlearn.data.partition import assign_clients
 from fedunlearn.errors import BadInput
 from fedunlearn.randomness import stream
+from fedunlearn.request import RequestSpec
 from fedunlearn.settings import Location, Settings
 from fedunlearn.simulation.founding import MARKED
 from fedunlearn.store.federation import Federation
@@ -50,9 +50,10 @@ class Wish(Section):
         if missing := [name for name in ids if name not in known]:
             raise BadInput(unknown_ids(settings.dataset, missing, ids))
 
-    def asked_of(self, federation: Federation) -> intake.Ask:
+    def asked_of(self, federation: Federation) -> RequestSpec:
         site = federation.site(client_name(self.client, federation.state.clients))
-        ask = intake.Ask(site.name, None, self.patient, self.label, self.all)
+        patients = [] if self.patient is None else [self.patient]
+        ask = RequestSpec(site.name, None, patients, self.label, self.all)
         if self.sample:
             rng = stream(federation.state.settings.seed, "sample")
             ids = rng.permutation(np.array(site.index.columns["ids"]))[: self.sample]

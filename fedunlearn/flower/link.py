@@ -8,7 +8,6 @@ from itertools import islice
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from fedunlearn.data.dataset import natural_order
 from fedunlearn.errors import Failure
 from fedunlearn.flower.garbage import free_old_messages
 from fedunlearn.flower.messages import Inquiry, Letter, pack, size_of
@@ -90,7 +89,7 @@ class Link:
                     # Flower itself answers for a node that it has lost.
                     self._absences[first.client] = "did not answer: its connection was lost"
                 else:
-                    self._count(bytes_received=_size(first.reply))
+                    self.traffic += Traffic(bytes_received=_size(first.reply))
                     yield first.reply
         finally:
             self._abandoned |= {name for name, left in awaited.items() if left.reply is None}
@@ -114,7 +113,7 @@ class Link:
         for message in batch:
             node = message.metadata.dst_node_id
             sent[message.metadata.message_id] = _Awaited(self._names[node], node, deadline)
-            self._count(self._names[node], bytes_sent=_size(message))
+            self.traffic += Traffic(contacted=[self._names[node]], bytes_sent=_size(message))
         return sent
 
     def _pull(self, awaited: Mapping[str, _Awaited], first: _Awaited) -> bool:
@@ -131,13 +130,6 @@ class Link:
         if self._abandoned:
             late = self.grid.pull_messages(list(self._abandoned))
             self._abandoned -= {reply.metadata.reply_to_message_id for reply in late}
-
-    def _count(self, *clients: str, bytes_sent: int = 0, bytes_received: int = 0) -> None:
-        self.traffic = Traffic(
-            contacted=sorted({*self.traffic.contacted, *clients}, key=natural_order),
-            bytes_sent=self.traffic.bytes_sent + bytes_sent,
-            bytes_received=self.traffic.bytes_received + bytes_received,
-        )
 
 
 def error_of(reply: Message) -> str:

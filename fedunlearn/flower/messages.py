@@ -11,8 +11,9 @@ from fedunlearn.data.records import Records
 from fedunlearn.documents import Document
 from fedunlearn.evidence.findings import Findings
 from fedunlearn.receipt import Receipt
-from fedunlearn.request import Filing, Request
+from fedunlearn.request import Filing, Request, RequestId
 from fedunlearn.settings import Blueprint, Past, Runtime, Training
+from fedunlearn.store.mailbox import Delivery, KeptSummary
 from fedunlearn.weights import Weights, flatten, unflatten
 
 MOST_FILINGS = 100
@@ -44,13 +45,23 @@ class Inquiry(Order):
 
     message_type = "query.requests"
 
-    proposed: list[str]
-    errors: dict[str, str]
-    receipts: list[Receipt]
+    delivery: Delivery
+    summary: KeptSummary | None
+    """The ledger's latest summary, unless the site has it."""
+    replaces: str | None
+    """The head of the summary that the server takes the site to have. Only that is replaced."""
 
 
 class InquiryReply(Document):
-    filings: list[Filing] = Field(max_length=MOST_FILINGS)
+    filings: list[Filing] = Field([], max_length=MOST_FILINGS)
+    held: dict[RequestId, str | None] = {}
+    """The ledger head of each request's latest receipt at the site."""
+    lost: list[Receipt] = []
+    """Those of them that the server's ledger lacks."""
+    erased: list[RequestId] = []
+    summary_head: str | None = None
+    summary: KeptSummary | None = None
+    """The site's summary, if it is not the one that the server expected."""
 
 
 class TrainOrder(Order):

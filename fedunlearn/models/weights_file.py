@@ -13,13 +13,20 @@ from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.small_maps import unfolded_weights
 from fedunlearn.settings import Blueprint
 from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.signing import SIGNATURE, Signer, export_document
 from fedunlearn.weights import Weights, is_finite
 
 
 def write_model(
-    file: Path, model: Classifier, blueprint: Blueprint, classes: Sequence[str], **facts: object
+    file: Path,
+    model: Classifier,
+    blueprint: Blueprint,
+    classes: Sequence[str],
+    *,
+    signer: Signer | None = None,
+    **facts: object,
 ) -> None:
-    """Each fact in the metadata is JSON, unless it is text already."""
+    """Write the weights with metadata. Each fact is JSON, unless it is text already."""
     facts |= {
         "mean": MEAN,
         "std": STD,
@@ -28,7 +35,11 @@ def write_model(
         "architecture": blueprint.architecture.model_dump(),
     }
     metadata = {key: v if isinstance(v, str) else json.dumps(v) for key, v in facts.items()}
-    write_atomically(file, safetensors.torch.save(unfolded_weights(model.network), metadata))
+    tensors = unfolded_weights(model.network)
+    if signer:
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        metadata[SIGNATURE] = signer.sign(export_document(metadata, arrays))
+    write_atomically(file, safetensors.torch.save(tensors, metadata))
 
 
 def checked_start(blueprint: Blueprint, file: str | None) -> Weights | None:

@@ -1,12 +1,11 @@
-"""A request's story in plain words, for a reader who is no engineer."""
+"""What was done for a request and what that shows, for a privacy officer who is no engineer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from fedunlearn.evidence.findings import SUBJECTS as SUBJECTS
 from fedunlearn.methods import methods
 from fedunlearn.receipt import Receipt
-from fedunlearn.request import FEW, Request
-from fedunlearn.store.state import State
+from fedunlearn.request import FEW, Request, RequestStatus
 from fedunlearn.units import percent
 
 MODELS = {
@@ -42,111 +41,89 @@ METRICS = {
 }
 
 
-@dataclass(frozen=True)
-class Answer:
-    tone: str
-    headline: str
-    asked: str
-    done: list[str]
-    shows: list[str]
-    limits: list[str]
-    next_steps: list[str]
-
-
-def answer(request: Request, state: State) -> Answer:
-    receipt, asked = state.receipts.get(request.id), _asked(request, state)
-    excluded = "The data has been kept out of all training since it was asked for."
-    failure = (
-        [f"The last try failed: {state.errors[request.id]}"] if request.id in state.errors else []
-    )
+def account(
+    request: Request, status: RequestStatus, receipt: Receipt | None
+) -> dict[str, list[str]]:
+    """Return the sentences on a request's history, under their headings."""
+    failure = [f"The last try failed: {status.error}"] if status.error else []
     if receipt is None:
-        shows = ["Nothing has been measured. Assume that the model still holds the data."]
-        step = f"Run `fedunlearn forget DIR --request {request.id}`."
-        return Answer("bad", "Not removed yet", asked, [excluded, *failure], shows, [], [step])
-    tone, headline = _headline(receipt)
-    done = [excluded, *_done(receipt), *failure]
-    return Answer(
-        tone,
-        headline,
-        asked,
-        done,
-        list(_shows(receipt)),
-        list(_limits(receipt)),
-        receipt.next_steps,
-    )
+        shows = ["Nothing is known of the model in use. Assume that it holds the data."]
+        return {
+            "What was asked": [_asked(request, status)],
+            "What was done": failure,
+            "What the evidence shows": shows,
+        }
+    return {
+        "What was asked": [_asked(request, status)],
+        "What was done": [*_done(receipt), *failure],
+        "What the evidence shows": list(_shows(receipt)),
+        "What it does not show": list(_limits(receipt)),
+    }
 
 
-def _asked(request: Request, state: State) -> str:
+def next_step(status: RequestStatus) -> list[str]:
+    """Say what the operator has to do. An old receipt's own advice may be out of date."""
+    if status.due is None:
+        return []
+    if status.retraining_starts and not (status.overdue or status.retraining_paused):
+        return [
+            f"The running server starts to retrain by itself on {status.retraining_starts[:10]}."
+        ]
+    return [f"Run `fedunlearn retrain DIR`; it is due on {status.due[:10]}."]
+
+
+def _asked(request: Request, status: RequestStatus) -> str:
     count = f"{request.records:,}" if request.records else f"fewer than {FEW}"
-    if request.label is not None:
-        what = f'to retire the class "{state.classes[request.label]}"'
-    elif request.kind == "client":
-        what = "to withdraw, with all of its records"
-    elif request.kind == "patient":
-        what = f"to forget one patient ({count} records)"
-    else:
-        what = f"to forget {count} records"
-    return f"On {state.filed[request.id][:10]}, {request.client} asked {what}."
-
-
-def _headline(receipt: Receipt) -> tuple[str, str]:
-    if receipt.status == "open":
-        return "bad", "Not removed: the attempt was refused"
-    if receipt.partial:
-        return "unsure", "Handled at one site only: the patient has records elsewhere"
-    if receipt.verdict == "exact":
-        return "good", "Removed exactly"
-    if receipt.verdict == "inconclusive":
-        return "unsure", "Processed, but forgetting is not shown"
-    if receipt.confirmed_by_retraining:
-        return "good", "Forgotten, and confirmed against a retrained model"
-    return "good", "Forgotten as far as measured, without a retrained model to compare"
+    what = {
+        "class": f'to retire the class "{status.label}"',
+        "client": "to withdraw, with all of its records",
+        "patient": f"to forget one patient ({count} records)",
+        "records": f"to forget {count} records",
+    }[request.kind]
+    return f"On {status.filed[:10]}, {request.client} asked {what}."
 
 
 def _done(receipt: Receipt) -> Iterator[str]:
     method = methods().get(receipt.method)
     summary = f" ({method.summary})" if method else ""
     yield f"The method {receipt.method}{summary} ran for {receipt.seconds.unlearning:.1f} seconds."
-    if receipt.traffic.contacted == [receipt.client]:
-        yield f"Only {receipt.client} took part in it."
+    if receipt.settings.get("at") == "pool":
+        yield "It ran at the server, and read the records of every client."
+    elif receipt.traffic.contacted == [receipt.client]:
+        yield f"No client but {receipt.client} was contacted for it."
     elif receipt.traffic.contacted:
         yield f"It involved {', '.join(receipt.traffic.contacted)}."
     if receipt.audit:
         yield "An audit then had the remaining clients train a model without the data, to compare."
     if receipt.status == "open":
         yield "The result was refused, and the model in use was not changed."
-    elif receipt.older_models_kept:
+    elif receipt.changed_the_model:
         yield "The result became the model in use."
     else:
-        yield "The result became the model in use, and all older models were deleted."
+        yield "The model in use stayed as it was."
 
 
 def _shows(receipt: Receipt) -> Iterator[str]:
-    if receipt.forget_set and (trait := receipt.forget_set.of_trait):
+    if receipt.forget_set and receipt.forget_set.of_trait:
         yield (
-            f"{trait.records or 'Some'} of the records share a mark or another trigger that "
-            "the model had learned to take as the sign of their label."
+            "Some of the records share a trigger, such as a mark on the image, that the model had "
+            "learned to take as the sign of their label."
         )
     yield from dict.fromkeys(receipt.reasons + receipt.refusals)
     before, after = receipt.validation.before, receipt.validation.after
-    if after:
+    if before and after and receipt.candidate != receipt.model_before:
         verb = "went" if receipt.status == "applied" else "would have gone"
         change = f"from {percent(before.accuracy)} to {percent(after.accuracy)}"
         yield f"Accuracy on other images {verb} {change}."
 
 
 def _limits(receipt: Receipt) -> Iterator[str]:
-    if receipt.verdict != "exact":
-        yield "This is approximate unlearning. A test that was not run might still find a trace."
-        if not receipt.audit:
-            yield "The model was not compared with one that never saw the data."
-        if receipt.forget_set and receipt.forget_set.of_trait:
-            yield "The model may still react to the trait, though not with that label."
-        if receipt.kind == "class":
-            yield "Inside, the model may still tell the class apart, and could soon relearn it."
-    if receipt.older_models_kept:
-        yield f"{len(receipt.older_models_kept)} older models were kept; they hold the data."
-    for export in receipt.earlier_exports:
-        yield f"The export {export.file} of {export.time[:10]} may still hold the data."
-    yield "Copies of earlier models, at clients or elsewhere, are beyond this record."
-    yield "The client's working copy of the images is erased; its source files are its own duty."
+    if receipt.verdict == "exact":
+        return
+    yield "No test of a model can show that it holds nothing of a record; only retraining can."
+    if not receipt.audit:
+        yield "The model was not compared with one that never saw the data."
+    if receipt.status == "applied" and receipt.forget_set and receipt.forget_set.of_trait:
+        yield "The model may still react to the trigger."
+    if receipt.kind == "class":
+        yield "Inside, the model may still tell the class apart, and could soon relearn it."

@@ -12,11 +12,11 @@ from fedunlearn.data.holdout import with_reference
 from fedunlearn.data.partition import assign_clients
 from fedunlearn.data.scenario import give_class, plant
 from fedunlearn.data.sources import load_dataset
+from fedunlearn.federation.simulated_sites import HELD_OUT_INDEX, sync_sites
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.randomness import stream
 from fedunlearn.settings import Settings
-from fedunlearn.simulation.held_out import INDEX
-from fedunlearn.simulation.sites import tidy_sites
+from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.creation import check_free, creating
 from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.index import Index
@@ -35,19 +35,19 @@ def open_or_found(directory: Path, settings: Settings, report: Reporter) -> Iter
         try:
             yield federation
         finally:
-            tidy_sites(federation)
+            sync_sites(federation)
 
 
 def _found(directory: Path, settings: Settings, report: Reporter) -> None:
     check_free(directory)
     dataset = with_reference(load_dataset(settings, near=directory), settings.seed)
     shares, marked = deal(dataset, settings)
+    sites = [Site.simulated(directory, client) for client in shares]
     with creating(directory, settings, dataset, list(shares)):
-        for client, share in shares.items():
-            site = Site.simulated(directory, client)
-            site.create(share)
-            note_marked(site, marked.get(client))
-        Index(directory / INDEX).create(dataset[dataset.splits != "train"])
+        for site in sites:
+            site.create(shares[site.name])
+            note_marked(site, marked.get(site.name))
+        Index(directory / HELD_OUT_INDEX).create(dataset[dataset.splits != "train"])
     for note in dataset.notes:
         report(Notice(text=note))
 
@@ -73,4 +73,4 @@ def deal(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict
 
 def note_marked(site: Site, ids: Names | None) -> None:
     if ids is not None:
-        (site.directory / MARKED).write_text("".join(f"{name}\n" for name in ids), "utf-8")
+        write_atomically(site.directory / MARKED, "".join(f"{name}\n" for name in ids).encode())

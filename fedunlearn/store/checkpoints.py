@@ -11,6 +11,8 @@ from fedunlearn.errors import Failure
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.weights import Weights
 
+WAY_BACK = "Put it back from a backup. `fedunlearn retrain` makes a lost current model again."
+
 
 class Checkpoint(Document):
     file: str
@@ -30,7 +32,7 @@ class Checkpoints:
         content = safetensors.numpy.save(weights)
         sha256 = hashlib.sha256(content).hexdigest()
         checkpoint = Checkpoint(file=f"{title}-{sha256[:8]}.safetensors", sha256=sha256)
-        self.directory.mkdir(exist_ok=True)
+        self.directory.mkdir(mode=0o700, exist_ok=True)
         write_atomically(self.directory / checkpoint.file, content)
         return checkpoint
 
@@ -40,10 +42,12 @@ class Checkpoints:
     def read(self, checkpoint: Checkpoint) -> bytes:
         path = self.directory / checkpoint.file
         if not path.exists():
-            raise Failure(f"The model file {path} is missing.")
+            raise Failure(f"The model file {path} is missing. {WAY_BACK}")
         content = path.read_bytes()
         if hashlib.sha256(content).hexdigest() != checkpoint.sha256:
-            raise Failure(f"The model file {path} was altered: its hash is not the ledger's.")
+            raise Failure(
+                f"The model file {path} was altered: its hash is not the ledger's. {WAY_BACK}"
+            )
         return content
 
     def files(self) -> list[str]:

@@ -10,6 +10,7 @@ from fedunlearn.data.cache import save_records
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.errors import BadInput
 from fedunlearn.settings import Architecture, Blueprint, Runtime, Settings
+from fedunlearn.store.atomic import make_private
 from fedunlearn.store.checkpoints import Checkpoints
 from fedunlearn.store.events import Created
 from fedunlearn.store.federation import LEDGER, SPLITS, START, exists
@@ -43,7 +44,7 @@ def creating(
         settings=stored, clients=clients, classes=dataset.classes, image_size=size, address=address
     )
     start = _checked_start(created.blueprint, settings.model.weights)
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(directory)
     with locked(directory):
         if exists(directory):
             raise BadInput(f"Another command has just created {directory}.")

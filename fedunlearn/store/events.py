@@ -1,13 +1,13 @@
 """Everything that can happen to a federation. The ledger stores each event as JSON."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
 from fedunlearn.documents import Document
 from fedunlearn.evidence.findings import Attention
-from fedunlearn.receipt import Receipt, Score
-from fedunlearn.request import Request
+from fedunlearn.receipt import Receipt, Score, Traffic
+from fedunlearn.request import Copy, Request
 from fedunlearn.settings import Blueprint, Settings
 from fedunlearn.store.checkpoints import Checkpoint
 
@@ -70,6 +70,12 @@ class Proposed(Document):
     request: Request
 
 
+class SigningKey(Document):
+    event: Literal["signing-key"] = "signing-key"
+    key: str
+    """The public key that receipts and exports are signed with from now on, as PEM."""
+
+
 class Enrolled(Document):
     event: Literal["enrolled"] = "enrolled"
     client: str
@@ -90,6 +96,27 @@ class Delivered(Document):
     ledger_head: str | None
 
 
+class Erased(Document):
+    """A client has confirmed that it holds no image of these requests any more."""
+
+    event: Literal["erased"] = "erased"
+    client: str
+    requests: list[str]
+
+
+class RetrainingStarted(Document):
+    """A retraining that is to replace the model has begun, or was resumed by the operator."""
+
+    event: Literal["retraining-started"] = "retraining-started"
+    without: list[str]
+    from_scratch: bool
+
+
+class RetrainingPaused(Document):
+    event: Literal["retraining-paused"] = "retraining-paused"
+    absent: dict[str, str]
+
+
 class Retrained(Document):
     """A round of a retraining, with the federation's seed plus `reseed`. It is not in use yet."""
 
@@ -99,6 +126,11 @@ class Retrained(Document):
     model: Checkpoint
     seconds: float
     notes: list[str]
+    requests: int = 0
+    """How many requests the ledger had when it began. It never trained on the data of those."""
+    classes: dict[str, list[int]] = {}
+    """The clients that have taken part, each with the classes that it trained on."""
+    traffic: Traffic = Traffic()
 
 
 class Answered(Document):
@@ -112,6 +144,8 @@ class Answered(Document):
     classes: dict[str, list[int]]
     """The classes that the requester still trains on, if it answered."""
     attention: dict[str, Attention]
+    contributors: list[str] | None = None
+    """The clients whose data a retrained model holds."""
 
 
 class Failed(Document):
@@ -127,8 +161,50 @@ class Scored(Score):
 
 class Exported(Document):
     event: Literal["exported"] = "exported"
+    kind: Literal["export", "backup"] = "export"
     file: str
     model: str
+
+
+class CopyDeleted(Document):
+    """The operator says that the exports and backups of this name no longer exist."""
+
+    event: Literal["copy-deleted"] = "copy-deleted"
+    file: str
+
+
+class Summary(Document):
+    """What a restore must not lose of a ledger that ended with the event `head`."""
+
+    head: str
+    requests: list[Request] = []
+    filed_by_site: list[str] = []
+    receipts: dict[str, str] = {}
+    """For each request whose images are erased, the hash of the event that has its receipt."""
+    revoked_keys: dict[str, str] = {}
+    copies: list[Copy] = []
+
+    @classmethod
+    def of_receipt(cls, receipt: Receipt, classes: list[str]) -> Self:
+        """Return what one receipt tells of the ledger that it came from."""
+        request = Request.model_validate(
+            receipt.model_dump(include={"kind", "client", "records"})
+            | {
+                "id": receipt.request,
+                "label": None if receipt.label is None else classes.index(receipt.label),
+                "filed": receipt.filed or receipt.time,
+            }
+        )
+        head = str(receipt.ledger_head)
+        erased = {request.id: head} if receipt.status == "applied" else {}
+        return cls(head=head, requests=[request], receipts=erased)
+
+
+class Restored(Document):
+    """This ledger comes from a backup. `lost` is what has become known of the later one."""
+
+    event: Literal["restored"] = "restored"
+    lost: Summary
 
 
 Event = (
@@ -145,5 +221,17 @@ Event = (
     | Enrolled
     | Revoked
     | Delivered
+    | Erased
+    | SigningKey
+    | RetrainingStarted
+    | RetrainingPaused
+    | CopyDeleted
+    | Restored
 )
+SUMMARISED = (Requested, Answered, Revoked, Exported, CopyDeleted, Restored)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+def read_event(body: str) -> Event:
+    """Parse a stored event. It may have a setting or a field that this release no longer has."""
+    return EVENT.validate_json(body, extra="ignore")

@@ -1,7 +1,9 @@
 """A federation's directory. It holds no absolute path of its own, so it can be moved or copied."""
 
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -9,19 +11,22 @@ from filelock import FileLock
 
 from fedunlearn.data.cache import ERASED, load_records
 from fedunlearn.data.records import Records
-from fedunlearn.errors import BadInput
+from fedunlearn.errors import BadInput, Failure, reading
+from fedunlearn.receipt import Receipt
 from fedunlearn.request import Request
-from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store import events
+from fedunlearn.store.atomic import make_private, write_atomically
 from fedunlearn.store.checkpoints import Checkpoint, Checkpoints
-from fedunlearn.store.events import EVENT, Created, Event, Planned, Requested
 from fedunlearn.store.ledger import Entry, Ledger
 from fedunlearn.store.lock import PATIENCE, locked
+from fedunlearn.store.signing import PUBLIC_KEY, Signer
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import State
 from fedunlearn.weights import Weights
 
 LEDGER = "ledger.sqlite"
 START = "start"
+DEPLOYED_SECRET, SIMULATED_SECRET = "deploy/ca.key", "signing.key"
 DEPLOYED_PATIENCE = 60.0
 Split = Literal["validation", "reference", "test"]
 SPLITS = get_args(Split)
@@ -41,29 +46,44 @@ class Federation:
         self.updates = Checkpoints(directory / "updates")
         self.starts = Checkpoints(directory / START)
         self._lock: FileLock | None = None
+        self._written: dict[str, str | None] = {}
         self.reload()
 
     def reload(self) -> None:
-        first, *later = entries = self.ledger.entries()
-        self.state = State(Created.model_validate_json(first.body))
-        for entry in later:
-            self.state.apply(EVENT.validate_json(entry.body), entry)
-        self.head = entries[-1]
+        """Read the ledger. If files of a later ledger lie here, the state counts their requests."""
+        # Listed first: a running command adds to the ledger before it writes these.
+        summaries, receipts = self._summaries(), list(self.directory.glob("receipts/*.json"))
+        entries = self.ledger.entries()
+        created = events.read_event(entries[0].body)
+        assert isinstance(created, events.Created)
+        self.state, self.id, self.head = State(created), entries[0].hash, entries[-1]
+        self.state.apply(created, entries[0])
+        for entry in entries[1:]:
+            self.state.apply(events.read_event(entry.body), entry)
+        self.rollbacks = dict(self._later_summaries(summaries, receipts))
+        for lost in self.rollbacks.values():
+            self.state.apply(events.Restored(lost=lost), self.head)
 
     def refresh(self) -> None:
         """Reload, if another process has recorded something."""
         if self.ledger.last_hash() != self.head.hash:
             self.reload()
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
+    @property
+    def patience(self) -> float:
         """A deployed server may be serving a site, which nobody can foresee, so that is awaited."""
+        return DEPLOYED_PATIENCE if self.state.address else PATIENCE
+
+    @contextmanager
+    def lock(self, *, accepting_rollback: bool = False) -> Iterator[None]:
+        """Get the right to write. It is refused while a rollback has not been accepted."""
         if self._lock and self._lock.is_locked:
             yield
             return
-        patience = DEPLOYED_PATIENCE if self.state.address else PATIENCE
-        with locked(self.directory, patience) as self._lock:
+        with locked(self.directory, self.patience) as self._lock:
             self.reload()
+            if self.rollbacks and not accepting_rollback:
+                raise BadInput(self.rollback_notice)
             yield
 
     def unlock(self) -> None:
@@ -71,11 +91,33 @@ class Federation:
         if self._lock:
             self._lock.release()
 
-    def record(self, event: Event) -> None:
-        entry = Entry.after(self.head, event.model_dump_json())
-        self.ledger.append(entry)
-        self.state.apply(event, entry)
-        self.head = entry
+    @property
+    def rollback_notice(self) -> str:
+        return (
+            f"An older copy was put over {self.directory}: {next(iter(self.rollbacks)).name} is "
+            "newer than its ledger. Put the newer ledger back, or go on from the older one with "
+            f"`fedunlearn restore {self.directory}`."
+        )
+
+    def accept_rollback(self, later: list[events.Summary]) -> None:
+        """Record that this ledger comes from a backup, and what is known of the later one."""
+        self.record(*(events.Restored(lost=lost) for lost in later))
+        self.reload()
+
+    def record(self, *new: events.Event) -> None:
+        """Append events to the ledger, all of them or none."""
+        if not new:
+            return
+        entries = [self.head]
+        for event in new:
+            entries.append(Entry.after(entries[-1], event.model_dump_json()))
+        self.ledger.append(*entries[1:])
+        for event, self.head in zip(new, entries[1:], strict=True):
+            self.state.apply(event, self.head)
+        summary = self.state.summary(self.head.hash)
+        write_atomically(self.summary_path, summary.model_dump_json().encode())
+        for file in set(self._summaries()) - {self.summary_path}:
+            file.unlink()
 
     def plan(self, rounds: int) -> None:
         """Get ready to train up to this total."""
@@ -83,24 +125,47 @@ class Federation:
             cause = "Every client has withdrawn" if self.state.clients else "No site is enrolled"
             raise BadInput(f"{cause}, so there is nobody to train.")
         if rounds != self.state.planned_rounds and rounds >= self.state.round:
-            self.record(Planned(rounds=rounds))
+            self.record(events.Planned(rounds=rounds))
         self.settle()
 
-    def file_request(self, request: Request) -> None:
-        if self.state.requests.get(request.id) != request:
-            self.record(Requested(request=request))
+    def file_requests(self, *requests: Request) -> None:
+        """Record those that are new. An open class request may pass to another client."""
+        known = {request.id: request.client for request in self.state.requests.values()}
+        self.record(*(events.Requested(request=r) for r in requests if known.get(r.id) != r.client))
 
     def settle(self) -> None:
         """Bring the files in line with the ledger. Safe to repeat, so it also mends a crash.
 
         Models go first: a receipt may say that they are deleted only once they are.
         """
+        make_private(self.directory)
         for store, kept in self.kept_files():
             store.keep_only(kept)
+        if self.state.signing_keys[-1:] != [self.signer.public_key]:
+            self.record(events.SigningKey(key=self.signer.public_key))
+        _update(self.directory / PUBLIC_KEY, self.signer.public_key)
+        for request in self.state.reopened:
+            self.receipt_path(request).unlink(missing_ok=True)
         for request, receipt in self.state.receipts.items():
-            path, content = self.receipt_path(request), receipt.to_json().encode()
-            if not path.exists() or path.read_bytes() != content:
-                write_atomically(path, content)
+            if self._written.get(request) != receipt.ledger_head:
+                _update(self.receipt_path(request), self.receipt(request).to_json())
+                self._written[request] = receipt.ledger_head
+
+    @cached_property
+    def signer(self) -> Signer:
+        """A deployment signs with its CA's secret, so that no restore can change the key."""
+        file = self.directory / (DEPLOYED_SECRET if self.state.address else SIMULATED_SECRET)
+        if not (self.state.address or file.exists()):
+            write_atomically(file, secrets.token_hex(32).encode())
+        with reading(file):
+            return Signer(file.read_bytes())
+
+    def receipt(self, request: str) -> Receipt:
+        """Return a request's latest receipt, signed. One of format 1 stays as it was issued."""
+        receipt = self.state.receipts[request]
+        if receipt.format == 1:
+            return receipt
+        return receipt.model_copy(update={"signature": self.signer.sign(receipt.as_issued())})
 
     def kept_files(self) -> list[tuple[Checkpoints, list[Checkpoint]]]:
         """List the model files and stored updates that should exist."""
@@ -111,6 +176,12 @@ class Federation:
             (self.updates, [updates.file for updates in state.updates]),
             (self.starts, [state.start] if state.start else []),
         ]
+
+    def has_model(self) -> bool:
+        """Whether there is a current model, and its file can be read."""
+        with suppress(Failure):
+            return bool(self.state.model and self.checkpoints.read(self.state.model))
+        return False
 
     def has_withdrawn(self, client: str) -> bool:
         return self.state.standing(client) == "withdrawn"
@@ -127,3 +198,33 @@ class Federation:
 
     def site(self, client: str) -> Site:
         return Site.simulated(self.directory, client)
+
+    @property
+    def summary_path(self) -> Path:
+        """Its name is new for each event, so it stays when an older copy is put over the rest."""
+        return self.directory / f"ledger.{self.head.hash}.summary"
+
+    def _summaries(self) -> list[Path]:
+        return list(self.directory.glob("ledger.*.summary"))
+
+    def _later_summaries(
+        self, summaries: list[Path], receipts: list[Path]
+    ) -> Iterator[tuple[Path, events.Summary]]:
+        """Yield what files from a later ledger tell. Format 1 left only its receipts."""
+        known = set(self.state.requests)
+        for file in summaries:
+            if file.suffixes[0][1:] not in self.state.heads:
+                with reading(file):
+                    summary = events.Summary.model_validate_json(file.read_bytes())
+                yield file, summary
+                known |= {request.id for request in summary.requests}
+        for file in (file for file in receipts if file.stem not in known):
+            with suppress(ValueError):  # some other file, which `verify` reports
+                receipt = Receipt.model_validate_json(file.read_bytes())
+                if receipt.client in self.state.clients and receipt.request == file.stem:
+                    yield file, events.Summary.of_receipt(receipt, self.state.classes)
+
+
+def _update(path: Path, text: str) -> None:
+    if not path.exists() or path.read_bytes() != text.encode():
+        write_atomically(path, text.encode())

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedunlearn.data.dataset import Dataset
-from fedunlearn.errors import BadInput
+from fedunlearn.errors import BadInput, reading
 from fedunlearn.store.atomic import write_atomically
 
 COLUMNS = ("ids", "patients", "clients", "splits")
@@ -30,9 +30,13 @@ class Index:
 
     @cached_property
     def columns(self) -> dict[str, list[str]]:
-        columns: dict[str, list[str]] = json.loads(self.path.read_bytes())
+        with reading(self.path):
+            columns: dict[str, list[str]] = json.loads(self.path.read_bytes())
         return columns
 
-    def rows_with(self, column: str, names: Collection[str]) -> list[int]:
-        wanted = set(names)
-        return [row for row, name in enumerate(self.columns[column]) if name in wanted]
+    def find(self, column: str, names: Collection[str]) -> dict[str, list[int]]:
+        """Return the rows of each name. An unknown one has none."""
+        found = {name: list[int]() for name in names}
+        for row, name in enumerate(self.columns[column]):
+            found.get(name, []).append(row)
+        return found

@@ -5,14 +5,14 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from fedunlearn import clock
 from fedunlearn.errors import BadInput, Failure
 from fedunlearn.store.atomic import UNFINISHED, move_durably, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 SCHEMA = """CREATE TABLE events (
     number INTEGER PRIMARY KEY, time TEXT NOT NULL, body TEXT NOT NULL, hash TEXT NOT NULL
 )"""
@@ -28,7 +28,7 @@ class Entry:
     @classmethod
     def after(cls, previous: "Entry | None", body: str, time: str | None = None) -> Self:
         number = previous.number + 1 if previous else 1
-        time = time or datetime.now(UTC).isoformat(timespec="seconds")
+        time = time or clock.timestamp()
         sealed = "\n".join([previous.hash if previous else "", str(number), time, body])
         return cls(number, time, body, hashlib.sha256(sealed.encode()).hexdigest())
 
@@ -42,18 +42,21 @@ class Ledger:
     def create(self, first: str) -> None:
         draft = self.path.with_name(self.path.name + UNFINISHED)
         draft.unlink(missing_ok=True)
+        draft.touch(0o600)
         with closing(sqlite3.connect(draft)) as database:
-            database.executescript(f"{SCHEMA}; PRAGMA user_version = {FORMAT};")
+            database.executescript(SCHEMA)
         Ledger(draft).append(Entry.after(None, first))
         move_durably(draft, self.path)
 
-    def append(self, entry: Entry) -> None:
-        """Commit one event. A writer that missed an event collides with its number, and fails."""
+    def append(self, *entries: Entry) -> None:
+        """Commit events together. A writer that missed one collides with its number, and fails."""
         with self._connect() as database:
-            database.execute(
-                "INSERT INTO events VALUES (:number, :time, :body, :hash)", vars(entry)
+            database.executemany(
+                "INSERT INTO events VALUES (:number, :time, :body, :hash)", map(vars, entries)
             )
-        write_atomically(self.head_file, f"{entry.hash}\n".encode())
+            # An earlier release does not know every kind of event, and must ask for an upgrade.
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+        write_atomically(self.head_file, f"{entries[-1].hash}\n".encode())
 
     def last_hash(self) -> str | None:
         return self.head_file.read_text().strip() if self.head_file.exists() else None

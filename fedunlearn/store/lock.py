@@ -1,9 +1,11 @@
 """Keeps a command out of a directory that another is using, or that holds something else."""
 
 import fcntl
+import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock, Timeout
 
@@ -14,31 +16,51 @@ PATIENCE = 0.2
 
 
 class Busy(BadInput):
-    pass
+    def __init__(self, directory: Path) -> None:
+        super().__init__(f"{directory} is busy with other work; wait for it to end.")
 
 
 @contextmanager
 def locked(directory: Path, patience: float = PATIENCE) -> Iterator[FileLock]:
     """Keep every other command out. The lock ends with its process, however that ends."""
-    lock = FileLock(directory / LOCK)
+    lock = FileLock(directory / LOCK, mode=0o600)
     try:
         lock.acquire(timeout=patience)
     except Timeout:
-        raise Busy(f"{directory} is busy with other work; wait for it to end.") from None
+        raise Busy(directory) from None
     try:
         yield lock
     finally:
         lock.release()
 
 
+@contextmanager
+def locked_for_reading(directory: Path, patience: float) -> Iterator[None]:
+    """Keep writers out without writing anything, so that it works on a read-only copy."""
+    deadline = time.monotonic() + patience
+    with ExitStack() as stack:
+        with suppress(FileNotFoundError):
+            file = stack.enter_context((directory / LOCK).open("rb"))
+            while not _takes_shared_lock(file):
+                if time.monotonic() >= deadline:
+                    raise Busy(directory)
+                time.sleep(0.05)
+        yield
+
+
 def is_locked(directory: Path) -> bool:
     """Shared, so that two who only look never take each other for a holder."""
     with suppress(FileNotFoundError), (directory / LOCK).open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return not _takes_shared_lock(file)
     return False
+
+
+def _takes_shared_lock(file: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def check_own(

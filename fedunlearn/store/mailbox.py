@@ -1,65 +1,168 @@
 """What a deployed site has to tell the server, and what it has heard from it."""
 
-from collections.abc import Collection, Iterable
+import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from fedunlearn.documents import Document
+from fedunlearn.errors import Damaged, reading
 from fedunlearn.receipt import Receipt
-from fedunlearn.request import Filing, Request
+from fedunlearn.request import Filing, Request, RequestStatus
 from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.signing import PUBLIC_KEY, is_signed
 from fedunlearn.store.site import Site
+
+D = TypeVar("D", bound=Document)
 
 
 class Heard(Document):
-    """The server's view of this site, as of its last inquiry."""
+    """The server's view of this site, as of its last message."""
 
     name: str
     requests: list[Request]
     proposed: list[str]
-    errors: dict[str, str]
+    statuses: list[RequestStatus] = []
+    as_of: str | None = None
+    known_heads: dict[str, list[str]] | None = None
+    """The ledger events that each request's receipts may come from. Format 1 did not say."""
+    dropped: list[Request] = []
+    """Requests that the server once had, and has lost. The site adds these itself."""
+
+
+class Delivery(Document):
+    """All that the server has for one site."""
+
+    heard: Heard
+    receipts: list[str]
+    """As JSON text, since a signature covers exactly the fields that were issued."""
+    erase: list[Request]
+    signing_key: str
+
+
+class KeptSummary(Document):
+    """The summary of the server's ledger, which only the server can read. It shows a restore."""
+
+    head: str
+    encrypted: str
 
 
 class Mailbox:
     def __init__(self, site: Site) -> None:
         self.site = site
         self._heard = site.directory / "heard.json"
+        self._summary = site.directory / "summary.json"
+        self._receipts = site.directory / "receipts"
 
-    def filings(self, *, without: Collection[str] = ()) -> list[Filing]:
-        own = (selection.filing for selection in self.site.exclusions().values())
-        return sorted((f for f in own if f and f.id not in without), key=lambda f: f.time)
+    def filings(self) -> list[Filing]:
+        own = [s.filing for s in self.site.exclusions().values() if s.filing]
+        dropped = heard.dropped if (heard := _read_if_whole(self._heard, Heard)) else []
+        both = {filing.id: filing for filing in [*map(Filing.of, dropped), *own]}
+        return sorted(both.values(), key=lambda filing: filing.time)
 
     def unheard(self) -> list[Filing]:
-        """The filings that the server did not know of when it last asked."""
-        heard = self.heard()
-        known = [*(request.id for request in heard.requests), *heard.proposed] if heard else []
-        return self.filings(without=known)
+        """List the filings that the server did not know of when it last asked."""
+        heard = _read_if_whole(self._heard, Heard)
+        known = {*(request.id for request in heard.requests), *heard.proposed} if heard else set()
+        return [filing for filing in self.filings() if filing.id not in known]
 
-    def requests(self) -> list[Filing | Request]:
-        """The site's own, and those that the operator filed for it."""
+    def requests(self) -> list[Request]:
+        """List the site's own, and those that the operator filed for it."""
         heard = self.heard()
-        both: list[Filing | Request] = [*self.filings(), *(heard.requests if heard else [])]
-        return list({request.id: request for request in both}.values())
+        own = (
+            filing.request_of(heard.name if heard else self.site.name) for filing in self.filings()
+        )
+        return list({r.id: r for r in [*own, *(heard.requests if heard else [])]}.values())
 
     def heard(self) -> Heard | None:
-        return Heard.model_validate_json(self._heard.read_bytes()) if self._heard.exists() else None
+        return _read(self._heard, Heard) if self._heard.exists() else None
 
-    def take(self, heard: Heard, receipts: Iterable[Receipt]) -> None:
-        """A receipt appears only once the images that it is about are erased."""
-        if heard != self.heard():
+    def take(self, delivery: Delivery) -> list[str]:
+        """Store what the server says, and list the requests whose images are erased.
+
+        A receipt appears only once the images that it is about are erased.
+        """
+        earlier, heard = _read_if_whole(self._heard, Heard), delivery.heard
+        if not (key_file := self.site.directory / PUBLIC_KEY).exists():
+            write_atomically(key_file, delivery.signing_key.encode())
+        if earlier:
+            known = {request.id for request in heard.requests}
+            dropped = [r for r in [*earlier.dropped, *earlier.requests] if r.id not in known]
+            heard = heard.model_copy(update={"dropped": dropped})
+        if heard != earlier:
             write_atomically(self._heard, heard.model_dump_json().encode())
-        for receipt in receipts:
-            if receipt.status == "applied":
-                self.site.erase(receipt.request)
-            self.receipt_path(receipt.request).parent.mkdir(exist_ok=True)
-            write_atomically(self.receipt_path(receipt.request), receipt.to_json().encode())
+        done = {request.id for request in delivery.erase}
+        needed = [request.id for request in heard.requests if request.id not in done]
+        erased = self.site.erase(delivery.erase, needed=needed)
+        for text in delivery.receipts:
+            if self.is_genuine(text):
+                self._keep(Receipt.model_validate_json(text), text, heard)
+        return erased
+
+    def is_genuine(self, text: str) -> bool:
+        """Check a receipt's signature. One of format 1 has none."""
+        document = json.loads(text)
+        if document.get("format") == 1:
+            return True
+        return is_signed(document, (self.site.directory / PUBLIC_KEY).read_text())
+
+    def _keep(self, receipt: Receipt, text: str, heard: Heard) -> None:
+        """Move the receipt that this one follows aside. A restored server cannot replace one."""
+        path = self.receipt_path(receipt.request)
+        held = _read_if_whole(path, Receipt)
+        if held and held.ledger_head != receipt.ledger_head:
+            if is_lost(held, heard):
+                return
+            earlier = self._receipts / "earlier" / f"{held.request}-{held.ledger_head}.json"
+            earlier.parent.mkdir(mode=0o700, exist_ok=True)
+            write_atomically(earlier, path.read_bytes())
+        self._receipts.mkdir(mode=0o700, exist_ok=True)
+        write_atomically(path, text.encode())
 
     def receipt_path(self, request: str) -> Path:
-        return self.site.directory / "receipts" / f"{request}.json"
+        return self._receipts / f"{request}.json"
+
+    def receipt_files(self) -> list[Path]:
+        """List every receipt that the site was ever given."""
+        return sorted(self._receipts.rglob("*.json"))
 
     def receipts(self) -> dict[str, Receipt]:
-        files = sorted((self.site.directory / "receipts").glob("*.json"))
-        return {file.stem: Receipt.model_validate_json(file.read_bytes()) for file in files}
+        """Return each request's latest receipt. The server sends a damaged one again."""
+        found = (_read_if_whole(file, Receipt) for file in sorted(self._receipts.glob("*.json")))
+        return {receipt.request: receipt for receipt in found if receipt}
+
+    def summary(self) -> KeptSummary | None:
+        return _read_if_whole(self._summary, KeptSummary)
+
+    def keep_summary(self, summary: KeptSummary) -> None:
+        write_atomically(self._summary, summary.model_dump_json().encode())
+
+    def problems(self) -> Iterator[Damaged]:
+        """Yield an error for each of its files that cannot be read."""
+        files: dict[Path, type[Document]] = {self._heard: Heard, self._summary: KeptSummary}
+        for path, kind in (files | dict.fromkeys(self.receipt_files(), Receipt)).items():
+            if path.exists() and not _read_if_whole(path, kind):
+                yield Damaged(path)
 
     @property
     def has_withdrawn(self) -> bool:
         return any((r.kind, r.status) == ("client", "applied") for r in self.receipts().values())
+
+
+def is_lost(receipt: Receipt, heard: Heard | None) -> bool:
+    """Whether the server's ledger lacks the event that this receipt was issued from."""
+    known = heard.known_heads if heard else None
+    return known is not None and receipt.ledger_head not in known.get(receipt.request, [])
+
+
+def _read(path: Path, kind: type[D]) -> D:
+    with reading(path):
+        return kind.model_validate_json(path.read_bytes())
+
+
+def _read_if_whole(path: Path, kind: type[D]) -> D | None:
+    """For a file that the server's next message writes again."""
+    try:
+        return _read(path, kind)
+    except Damaged:
+        return None

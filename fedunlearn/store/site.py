@@ -1,7 +1,10 @@
 """What one client keeps at its own site: its records, their ids, and which are excluded."""
 
+import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -12,20 +15,37 @@ from fedunlearn.data.cache import ERASED, erase_records, load_records, save_reco
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.records import Records
 from fedunlearn.documents import Document
-from fedunlearn.errors import Failure
+from fedunlearn.errors import BadInput, Damaged, reading
 from fedunlearn.request import Filing, Request
+from fedunlearn.store import signing
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.index import Index
+
+PRIVATE_KEY = "key"
+MAX_FILE_NAME = 255
 
 
 class Selection(Document):
     """The records that a request names."""
 
     rows: list[int]
+    copies: list[int] = []
+    """Rows under other names whose images are identical to one of those."""
     held_out: list[int] = []
     """In a simulation: those that went to the server's splits, by their rows in `HeldOut`."""
     filing: Filing | None = None
     """In a deployment: what the server is to be told, if the site filed the request."""
+    case: str | None = None
+    """The site's own reference for the request. It appears in the letter, and is never sent."""
+
+    @property
+    def all_rows(self) -> list[int]:
+        return sorted({*self.rows, *self.copies})
+
+    @property
+    def named(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Two requests that agree in this are the same request."""
+        return tuple(self.rows), tuple(self.held_out)
 
 
 class Site:
@@ -38,7 +58,10 @@ class Site:
 
     @classmethod
     def simulated(cls, federation: Path, name: str) -> Self:
-        return cls(name, federation / "clients" / quote(name, safe="").replace(".", "%2E"))
+        folder = quote(name, safe="").replace(".", "%2E")
+        if len(folder) > MAX_FILE_NAME:
+            raise BadInput(f'The client\'s name "{name}" is too long for a folder; shorten it.')
+        return cls(name, federation / "clients" / folder)
 
     def exists(self) -> bool:
         return self.index.path.is_file()
@@ -47,7 +70,7 @@ class Site:
         """Of a record that is not for training, only the name is kept: a request may give it."""
         save_records(share.records, self.directory / "records")
         erase_records(self.directory / "records", np.flatnonzero(share.splits != "train"))
-        (self.directory / "requests").mkdir()
+        (self.directory / "requests").mkdir(mode=0o700)
         os.sync()
         self.index.create(share)
 
@@ -56,32 +79,74 @@ class Site:
         """Every row, those that were erased too."""
         return load_records(self.directory / "records")
 
-    def request_naming(self, selection: Selection, among: Iterable[str]) -> str | None:
-        """Find the request, if any, that names exactly these records."""
-        bare = {r: self.selection(r).model_copy(update={"filing": None}) for r in among}
-        return next((request for request, found in bare.items() if found == selection), None)
+    def problems(self) -> Iterator[Damaged]:
+        """Yield an error for each of its files that cannot be read."""
+        readers: list[Callable[[], object]] = [lambda: self.index.columns, lambda: self.records]
+        for read in [*readers, *(partial(self.selection, r) for r in self._excluded())]:
+            try:
+                read()
+            except Damaged as problem:
+                yield problem
 
     def draft(self, request: str, selection: Selection) -> None:
-        write_atomically(self._path(request, "draft"), selection.model_dump_json().encode())
+        self._write(request, "draft", selection)
 
     def discard(self, request: str) -> None:
         self._path(request, "draft").unlink(missing_ok=True)
 
     def exclude(self, request: Request) -> None:
-        if not self._path(request.id, "excluded").exists():
-            self.exclude_selection(request.id, self._selection_of(request))
+        """Take a request's records out of training, also if a restore has lost their list."""
+        with suppress(Damaged):
+            if self._path(request.id, "excluded").exists() and self.selection(request.id):
+                self.discard(request.id)
+                return
+        self.exclude_selection(request.id, self._selection_of(request))
         self.discard(request.id)
 
     def exclude_selection(self, request: str, selection: Selection) -> None:
-        write_atomically(self._path(request, "excluded"), selection.model_dump_json().encode())
+        self._write(request, "excluded", selection)
 
-    def erase(self, request: str) -> None:
-        """Remove a request's images and labels. Until it is applied, unlearning needs them."""
-        erase_records(self.directory / "records", np.array(self.selection(request).rows, int))
+    def encrypted(self, request: str, selection: Selection) -> str:
+        """Return the list of records in a form that the server can keep, but not read."""
+        rows = selection.model_dump_json(include={"rows", "copies", "held_out"})
+        return signing.encrypt(rows, self._secret, request)
+
+    def erase(self, applied: Collection[Request], *, needed: Collection[str]) -> list[str]:
+        """Remove the images and labels of applied requests, and list those that have none left.
+
+        An image stays as long as one of the `needed` requests names it too: without its images, an
+        open request could be neither served nor judged. Safe to repeat, so it mends a crash.
+        """
+        exclusions, labels = self.exclusions(), self.records.labels
+        rows = {}
+        for request in applied:
+            own = exclusions[request.id].all_rows if request.id in exclusions else []
+            rows[request.id] = {*own, *np.flatnonzero(labels == request.label).tolist()}
+        has_left = any(request.kind == "client" for request in applied)
+        waiting = [] if has_left else [exclusions[r] for r in needed if r in exclusions]
+        kept = {row for selection in waiting for row in selection.all_rows if labels[row] != ERASED}
+        # A class's rows are found by their label, which is erased before their pixels are.
+        doomed = set(np.flatnonzero(labels == ERASED).tolist()).union(*rows.values()) - kept
+        erase_records(self.directory / "records", np.array(sorted(doomed), int))
+        known = (r.id for r in applied if r.id in exclusions or r.kind == "class")
+        return [request for request in known if not rows[request] & kept]
+
+    def has_erased(self, request: Request) -> bool:
+        """Look at the disk itself, where a restored backup may have put the images back."""
+        try:
+            records = self.records
+            rows = self.selection(request.id).all_rows if request.has_list else slice(None)
+        except Damaged:
+            return False
+        if request.label is not None:
+            return request.label not in records.labels
+        own = records[np.arange(len(records))[rows]]
+        has_pixels = any(own[piece].images.any() for piece in own.slices(16))
+        return bool((own.labels == ERASED).all()) and not has_pixels
 
     def forget_set(self, request: Request) -> Records:
         """Return the request's records, apart from those that an earlier request removed."""
-        records = self.records[np.array(self._selection_of(request).rows, int)]
+        records = self.records[np.array(self._selection_of(request).all_rows, int)]
         return records[records.labels != ERASED]
 
     def retained(self, *, retired: Collection[int], trial: Request | None = None) -> Records:
@@ -92,29 +157,77 @@ class Site:
             *self.exclusions().values(),
             *map(self._selection_of, filter(None, [trial])),
         ]:
-            kept[selection.rows] = False
+            kept[selection.all_rows] = False
         return records[kept]
 
     def exclusions(self) -> dict[str, Selection]:
-        files = (self.directory / "requests").glob("*.excluded.json")
-        return {r: self.selection(r) for r in sorted(f.name.partition(".")[0] for f in files)}
+        return {request: self.selection(request) for request in self._excluded()}
 
     def selection(self, request: str) -> Selection:
-        for stage in ("excluded", "draft"):
-            if self._path(request, stage).exists():
-                return Selection.model_validate_json(self._path(request, stage).read_bytes())
-        raise Failure(f"the site has lost the list of records for request {request}")
+        stages = [self._path(request, stage) for stage in ("excluded", "draft")]
+        with reading(path := next(filter(Path.exists, stages), stages[0])):
+            return Selection.model_validate_json(path.read_bytes())
 
     def all_of(self, label: int | None) -> Selection:
         """Select a class, or with `None` everything. Such a request needs no list of records."""
-        labels = self.records.labels
-        wanted = labels != ERASED if label is None else labels == label
-        return Selection(rows=np.flatnonzero(wanted).tolist())
+        records = self.records
+        if label is None:
+            return Selection(rows=np.flatnonzero(records.labels != ERASED).tolist())
+        others = records[~records.having([label, ERASED])]
+        own = records[records.labels == label]
+        return Selection(rows=own.places.tolist(), copies=list(copies_among(others, own)))
 
     def _selection_of(self, request: Request) -> Selection:
-        if request.kind in ("class", "client"):
+        if request.members:
+            parts = (self.selection(member).all_rows for member in request.members)
+            return Selection(rows=sorted(set().union(*parts)))
+        if not request.has_list:
             return self.all_of(request.label)
-        return self.selection(request.id)
+        try:
+            return self.selection(request.id)
+        except Damaged:
+            if rows := signing.decrypt(request.encrypted_rows or "", self._secret, request.id):
+                return Selection.model_validate_json(rows)
+            raise
+
+    @cached_property
+    def _secret(self) -> bytes:
+        """Every backup of the site has these files, and the server has neither."""
+        files = [self.index.path, self.directory / PRIVATE_KEY]
+        return _digest(b"".join(file.read_bytes() for file in files if file.exists()))
+
+    def _excluded(self) -> Iterable[str]:
+        files = (self.directory / "requests").glob("*.excluded.json")
+        return sorted(file.name.partition(".")[0] for file in files)
+
+    def _write(self, request: str, stage: str, selection: Selection) -> None:
+        write_atomically(self._path(request, stage), selection.model_dump_json().encode())
 
     def _path(self, request: str, stage: str) -> Path:
         return self.directory / "requests" / f"{request}.{stage}.json"
+
+
+def copies_among(records: Records, originals: Records) -> dict[int, list[int]]:
+    """Find the records whose images are identical to one of the originals.
+
+    Return each one's row, with the rows of its originals. One line of pixels rules out nearly all,
+    so that little of a large store is read.
+    """
+    middle, found = records.image_shape[0] // 2, {}
+    by_line: dict[bytes, list[int]] = {}
+    own, theirs = np.asarray(originals.store), np.asarray(records.store)
+    for row in originals.places.tolist():
+        by_line.setdefault(own[row, middle].tobytes(), []).append(row)
+    whole: dict[bytes, list[int]] = {}
+    for row in records.places.tolist() if by_line else []:
+        if (alike := by_line.get(theirs[row, middle].tobytes())) is not None:
+            while alike:
+                original = alike.pop()
+                whole.setdefault(_digest(own[original].tobytes()), []).append(original)
+            if same := whole.get(_digest(theirs[row].tobytes())):
+                found[row] = same
+    return found
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

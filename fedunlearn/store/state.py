@@ -1,22 +1,37 @@
 """Where a federation stands, worked out from its events alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
+from fedunlearn import clock
 from fedunlearn.data.dataset import natural_order
 from fedunlearn.evidence.findings import Attention
-from fedunlearn.receipt import Export, Receipt
-from fedunlearn.request import Request
+from fedunlearn.receipt import Receipt
+from fedunlearn.request import Copy, Request
 from fedunlearn.store import events
 from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.ledger import Entry
 
 Standing = Literal["active", "withdrawing", "withdrawn"]
+RETRAINING_LEAD_DAYS = 7
+"""A deployed server starts to retrain this long before the earliest due date."""
 
 
 def sealed(receipt: Receipt, entry: Entry) -> Receipt:
     """Add what only the ledger can: when the receipt was recorded, and under which hash."""
     return receipt.model_copy(update={"time": entry.time, "ledger_head": entry.hash})
+
+
+@dataclass
+class ActiveRetraining:
+    """The retraining that is to replace the model. Its progress is `State.retrainings[0]`."""
+
+    started: str
+    without: list[str] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)
+    """While it is paused: the clients that it waits for, and why."""
+    restarts: int = 0
 
 
 class State:
@@ -27,29 +42,56 @@ class State:
         self.blueprint = created.blueprint
         self.start = created.start
         self.address = created.address
+        self.signing_keys: list[str] = []
         self.keys: dict[str, str] = {}
-        self.revoked_keys: set[str] = set()
-        self.filed_by_site: set[str] = set()
-        self.proposed: dict[str, Request] = {}
-        self.delivered: dict[str, str | None] = {}
+        self.revoked_keys: dict[str, str] = {}
+        """Each with the client that had it."""
+
         self.planned_rounds = created.settings.rounds
         self.rounds: list[events.Trained] = []
         self.models: list[Checkpoint] = []
         self.updates: list[events.Updates] = []
         self.has_every_update = created.settings.store_updates
-        self.retrainings: dict[int, events.Retrained] = {}
-        self.attention: dict[str, dict[str, Attention]] = {}
         self.baseline: str | None = None
         self.trained_classes: dict[str, list[int]] = {}
+        self.contributors: set[str] = set()
+        """The clients whose data the current model was trained on."""
+        self.scores: dict[str, events.Scored] = {}
+        self.retrainings: dict[int, events.Retrained] = {}
+        self.retraining: ActiveRetraining | None = None
+
         self.requests: dict[str, Request] = {}
-        self.filed: dict[str, str] = {}
+        self.proposed: dict[str, Request] = {}
+        self.filed_by_site: set[str] = set()
+        self.recorded: dict[str, str] = {}
         self.filed_after_round: dict[str, int] = {}
         self.receipts: dict[str, Receipt] = {}
+        self.attention: dict[str, dict[str, Attention]] = {}
         self.errors: dict[str, str] = {}
-        self.scores: dict[str, events.Scored] = {}
-        self.exports: list[Export] = []
+        self.delivered: dict[str, str | None] = {}
+        self.erasures: dict[str, dict[str, str]] = {}
+        """For each request: when each client confirmed that it has erased the images."""
+        self.withdrawals: dict[str, str] = {}
+
+        self.copies: dict[Copy, int] = {}
+        """The exports and backups that are not marked as deleted, with their events' numbers."""
+        self.joined = dict.fromkeys(created.clients, 0)
+        self.answered: dict[str, int] = {}
+        """As in `joined`, the values are events' numbers."""
+
+        self.heads: set[str] = set()
+        """The hashes of all events, those that are known to be lost in a restore too."""
+        self.receipt_heads: dict[str, set[str]] = {}
+        """Of those, the ones that each request's receipts may carry."""
+        self.summary_head = ""
+        """The hash of the last event that changed the `summary`."""
+        self.reopened: set[str] = set()
+        self.restored: str | None = None
 
     def apply(self, event: events.Event, entry: Entry) -> None:
+        self.heads.add(entry.hash)
+        if isinstance(event, events.SUMMARISED):
+            self.summary_head = entry.hash
         match event:
             case events.Planned():
                 self.planned_rounds = event.rounds
@@ -58,25 +100,35 @@ class State:
                 self.models.append(event.model)
                 self.baseline = event.val_correct
                 self.trained_classes |= event.classes
+                self.contributors |= {client for client, own in event.classes.items() if own}
                 self.updates += [event.updates] if event.updates else []
             case events.Requested(request=request):
-                if request.id not in self.requests:
-                    self.filed[request.id] = entry.time
-                    self.filed_after_round[request.id] = self.round
-                    self.retrainings = {}  # they were trained on what this request names
-                self.requests[request.id] = request
-                self.filed_by_site |= {request.id} if event.by_site else set()
+                self._add_request(request, entry, by_site=event.by_site)
             case events.Proposed(request=request):
-                self.proposed[request.id] = request
+                self.proposed[request.id] = _dated(request, entry)
+            case events.SigningKey():
+                self.signing_keys.append(event.key)
             case events.Enrolled():
-                self.clients = sorted({*self.clients, event.client}, key=natural_order)
+                self._add_client(event.client, entry)
                 self.keys[event.client] = event.key
             case events.Revoked():
-                self.revoked_keys.add(self.keys.pop(event.client))
+                self.revoked_keys[self.keys.pop(event.client)] = event.client
             case events.Delivered():
                 self.delivered[event.request] = event.ledger_head
+            case events.Erased():
+                for erased in event.requests:
+                    self.erasures.setdefault(erased, {})[event.client] = entry.time
+            case events.RetrainingStarted():
+                self.retraining = self.retraining or ActiveRetraining(entry.time)
+                self.retraining.without, self.retraining.absent = event.without, {}
+                if event.from_scratch:
+                    self.retrainings = {}
+            case events.RetrainingPaused() if self.retraining:
+                self.retraining.absent = event.absent
             case events.Retrained():
                 self.retrainings[event.reseed] = event
+                if self.retraining and event.reseed == 0:
+                    self.retraining.absent = {}
             case events.Answered():
                 self._apply_answer(event, entry)
             case events.Failed():
@@ -84,24 +136,92 @@ class State:
             case events.Scored():
                 self.scores[event.model] = event
             case events.Exported():
-                self.exports.append(Export(file=event.file, model=event.model, time=entry.time))
+                copy = Copy(kind=event.kind, file=event.file, model=event.model, time=entry.time)
+                self.copies[copy] = entry.number
+            case events.CopyDeleted():
+                self.copies = {c: n for c, n in self.copies.items() if c.file != event.file}
+            case events.Restored():
+                self._apply_restore(event.lost, entry)
+
+    def _add_client(self, client: str, entry: Entry) -> None:
+        if client not in self.joined:
+            self.joined[client] = entry.number
+            self.clients = sorted(self.joined, key=natural_order)
+
+    def _add_request(self, request: Request, entry: Entry, *, by_site: bool) -> None:
+        if earlier := self.requests.get(request.id):
+            request = request.model_copy(update={"filed": earlier.filed})
+        else:
+            self.recorded[request.id] = entry.time
+            self.filed_after_round[request.id] = self.round
+            self._drop_references()
+        self.requests[request.id] = _dated(request, entry)
+        if request.kind == "client":
+            self.withdrawals.setdefault(request.client, request.id)
+        if by_site:
+            self.filed_by_site.add(request.id)
+
+    def _drop_references(self) -> None:
+        """Drop the retrainings that only an audit wanted. They hold a later request's data."""
+        self.retrainings = {n: r for n, r in self.retrainings.items() if self.retraining and n == 0}
 
     def _apply_answer(self, event: events.Answered, entry: Entry) -> None:
         for receipt in event.receipts:
             self.receipts[receipt.request] = sealed(receipt, entry)
+            self.answered[receipt.request] = entry.number
+            self.receipt_heads.setdefault(receipt.request, set()).add(entry.hash)
             self.errors.pop(receipt.request, None)
             self.attention.pop(receipt.request, None)
-        self.attention[event.receipts[0].request] = event.attention
+            self.reopened.discard(receipt.request)
+        if event.attention:
+            self.attention[event.receipts[0].request] = event.attention
         self.trained_classes |= event.classes
-        if event.model is None:
+        applied = {receipt.request for receipt in event.receipts if receipt.status == "applied"}
+        is_retraining = event.val_correct is not None
+        if not (applied or is_retraining):
             return
-        self.models.append(event.model)
+        if event.contributors is not None:
+            self.contributors = set(event.contributors)
+        if is_retraining:
+            self.retraining = None
+        elif self.retraining and event.model and self.would_restart_retraining(applied):
+            self.retrainings = {}
+            self.retraining.restarts += 1
+        self._drop_references()
+        self.models += [event.model] if event.model else []
         self.baseline = event.val_correct or self.baseline
-        self.retrainings = {}
         if not self.settings.keep_history:
             self.updates = []
         # After a retraining, the stored updates are no longer the ones that made the model.
-        self.has_every_update &= self.settings.keep_history and event.val_correct is None
+        self.has_every_update &= self.settings.keep_history and not is_retraining
+
+    def _apply_restore(self, lost: events.Summary, entry: Entry) -> None:
+        self.restored, self.retrainings = entry.time, {}
+        for request in lost.requests:
+            self._add_client(request.client, entry)
+            if (name := request.id) not in self.requests:
+                self._add_request(request, entry, by_site=name in lost.filed_by_site)
+            known, head = self.receipt_heads.setdefault(name, set()), lost.receipts.get(name)
+            if head and head not in known and not self.is_exact(name):
+                self.receipts.pop(name, None)
+                self.reopened.add(name)
+            known.add(head or lost.head)
+        self.heads.add(lost.head)
+        self.revoked_keys |= lost.revoked_keys
+        self.keys = {c: key for c, key in self.keys.items() if key not in self.revoked_keys}
+        # Which models they hold is not known, so they count as older than every retraining.
+        self.copies = dict.fromkeys(lost.copies, 0) | self.copies
+
+    def summary(self, head: str) -> events.Summary:
+        return events.Summary(
+            head=head,
+            requests=list(self.requests.values()),
+            filed_by_site=sorted(self.filed_by_site),
+            receipts={n: str(r.ledger_head) for n, r in self.receipts.items() if self.is_applied(n)}
+            | dict.fromkeys(sorted(self.reopened), head),
+            revoked_keys=self.revoked_keys,
+            copies=list(self.copies),
+        )
 
     @property
     def round(self) -> int:
@@ -120,10 +240,14 @@ class State:
         return [request for request in self.requests.values() if not self.is_applied(request.id)]
 
     @property
+    def outstanding(self) -> list[Request]:
+        """The requests that are not exact yet."""
+        return [request for request in self.requests.values() if not self.is_exact(request.id)]
+
+    @property
     def proposals(self) -> list[Request]:
         """The class requests that wait for the operator."""
-        waiting = (r for r in self.proposed.values() if r.id not in self.requests)
-        return [request for request in waiting if self.standing(request.client) == "active"]
+        return [request for request in self.proposed.values() if request.id not in self.requests]
 
     @property
     def retired(self) -> list[int]:
@@ -137,25 +261,70 @@ class State:
 
     @property
     def active(self) -> list[str]:
-        return [client for client in self.clients if self.standing(client) == "active"]
+        return [client for client in self.clients if client not in self.withdrawals]
+
+    @property
+    def retraining_starts(self) -> str | None:
+        """When a deployed server starts its next retraining. After a restore, that is at once."""
+        if self.reopened:
+            return self.restored
+        return min(map(self.latest_start, self.outstanding), default=None)
+
+    def latest_start(self, request: Request) -> str:
+        """When a deployed server starts to retrain, if no earlier request has made it."""
+        return clock.days_after(
+            request.filed, max(0, self.settings.due_days - RETRAINING_LEAD_DAYS)
+        )
+
+    def covers(self, retraining: events.Retrained, requests: Collection[str]) -> bool:
+        """Whether a retraining never trained on the data of these requests."""
+        return set(requests) <= set(list(self.requests)[: retraining.requests])
+
+    def would_restart_retraining(self, requests: Collection[str]) -> bool:
+        """Whether the retraining's model would bring back what a change for these removes."""
+        return 0 in self.retrainings and not self.covers(self.retrainings[0], requests)
+
+    def due(self, request: Request) -> str:
+        return clock.days_after(request.filed, self.settings.due_days)
 
     def is_applied(self, request: str) -> bool:
         return request in self.receipts and self.receipts[request].status == "applied"
 
+    def is_exact(self, request: str) -> bool:
+        return self.is_applied(request) and self.receipts[request].verdict == "exact"
+
     def is_settled_for(self, request: str, *, exact: bool) -> bool:
         """Whether a method has nothing to add. Only an exact one improves on an applied request."""
-        return self.is_applied(request) and (not exact or self.receipts[request].verdict == "exact")
+        return self.is_exact(request) if exact else self.is_applied(request)
 
     def requests_of(self, client: str, kinds: Collection[str] | None = None) -> list[str]:
         own = (request for request in self.requests.values() if request.client == client)
         return [request.id for request in own if kinds is None or request.kind in kinds]
 
-    def undelivered(self, client: str) -> list[Receipt]:
-        own = (receipt for receipt in self.receipts.values() if receipt.client == client)
-        return [r for r in own if self.delivered.get(r.request) != r.ledger_head]
+    def to_erase(self, client: str) -> list[Request]:
+        """List the requests whose images this client must not hold. A class concerns all."""
+        return [
+            request
+            for request in self.requests.values()
+            if request.client == client or request.kind == "class"
+            if self.is_applied(request.id) or request.id in self.reopened
+        ]
+
+    def undelivered(self, client: str, held: Mapping[str, str | None]) -> list[str]:
+        """List the client's requests whose latest receipt is not among those that it holds."""
+        issued = (request for request in self.requests_of(client) if request in self.receipts)
+        return [r for r in issued if held.get(r) != self.receipts[r].ledger_head]
+
+    def unconfirmed(self, client: str, erased: Collection[str]) -> list[str]:
+        """Of the requests that a client says it has erased, list those that are news."""
+        wanted = (request.id for request in self.to_erase(client) if request.id in erased)
+        return [request for request in wanted if client not in self.erasures.get(request, {})]
 
     def standing(self, client: str) -> Standing:
-        withdrawals = self.requests_of(client, ["client"])
-        if not withdrawals:
+        if client not in self.withdrawals:
             return "active"
-        return "withdrawn" if self.is_applied(withdrawals[0]) else "withdrawing"
+        return "withdrawn" if self.is_applied(self.withdrawals[client]) else "withdrawing"
+
+
+def _dated(request: Request, entry: Entry) -> Request:
+    return request if request.filed else request.model_copy(update={"filed": entry.time})

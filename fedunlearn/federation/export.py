@@ -8,12 +8,9 @@ from fedunlearn.store.federation import Federation
 
 
 def export_model(federation: Federation, file: Path, *, force: bool = False) -> None:
-    """The caller holds the federation's lock."""
+    """Write the current model for torchvision, signed. The caller holds the federation's lock."""
     state = federation.state
-    if file.suffix != ".safetensors":
-        raise BadInput(f"{file} must end in .safetensors.")
-    if not file.parent.is_dir() or file.is_dir():
-        raise BadInput(f"Cannot write {file}: it must be a file in a folder that exists.")
+    check_target(file, ".safetensors")
     if file.parent.resolve() in [store.directory.resolve() for store, _ in federation.kept_files()]:
         raise BadInput(f"{file.parent} is for the federation's own models; export elsewhere.")
     if state.model is None:
@@ -31,6 +28,7 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
 
     model = Classifier.build(state.blueprint, Hardware())
     model.load(federation.checkpoints.load(state.model))
+    federation.settle()
     # Recorded first: a receipt may list an export that failed, but must never miss one.
     federation.record(Exported(file=file.name, model=state.model.sha256))
     write_model(
@@ -38,8 +36,17 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
         model,
         state.blueprint,
         state.classes,
+        signer=federation.signer,
         retired_classes=[state.classes[label] for label in state.retired],
         round=state.round,
         open_requests=still_open,
+        outstanding_requests=[request.id for request in state.outstanding],
         ledger_head=federation.head.hash,
     )
+
+
+def check_target(file: Path, suffix: str) -> None:
+    if file.suffix != suffix:
+        raise BadInput(f"{file} must end in {suffix}.")
+    if not file.parent.is_dir() or file.is_dir():
+        raise BadInput(f"Cannot write {file}: it must be a file in a folder that exists.")

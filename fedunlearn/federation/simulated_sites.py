@@ -1,0 +1,137 @@
+"""Plays the staff of a simulation's sites, who can also see each other's data and the server's."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedunlearn.data.cache import ERASED, erase_records, load_records
+from fedunlearn.data.records import Integers, Records
+from fedunlearn.errors import Damaged
+from fedunlearn.store.events import Erased
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.index import Index
+from fedunlearn.store.site import Selection, Site, copies_among
+
+HELD_OUT_INDEX = "clients/held-out.json"
+"""Among the clients' files, because it holds ids. No client's folder has a dot in its name."""
+
+
+class HeldOut:
+    """The records of a simulation that went to the server's splits. A request can name these too.
+
+    Its index lists the splits one after the other, each in the order of its stored rows.
+    """
+
+    def __init__(self, federation: Federation) -> None:
+        self.index = Index(federation.directory / HELD_OUT_INDEX)
+        self._data = federation.directory / "data"
+
+    def find(self, column: str, names: Collection[str], *, client: str) -> dict[str, list[int]]:
+        """Any client may name a record that the data gives to none."""
+        owners = self.index.columns["clients"]
+        found = self.index.find(column, names).items()
+        return {name: [row for row in rows if owners[row] in ("", client)] for name, rows in found}
+
+    def rows_of(self, client: str) -> list[int]:
+        return [row for row, owner in enumerate(self.index.columns["clients"]) if owner == client]
+
+    def splits(self) -> Iterator[tuple[str, Integers]]:
+        """Yield each split, with the index's row for each of its stored records."""
+        names = np.array(self.index.columns["splits"])
+        return ((str(split), np.flatnonzero(names == split)) for split in np.unique(names))
+
+    def records(self, split: str) -> Records:
+        return load_records(self._data / split)
+
+    def erase(self, rows: Collection[int]) -> None:
+        for split, places in self.splits() if rows else []:
+            erase_records(self._data / split, np.flatnonzero(np.isin(places, list(rows))))
+
+
+def sync_sites(federation: Federation) -> None:
+    """Do each site's part of every request. Safe to repeat, so it also mends a crash.
+
+    A site with a damaged file is passed over: it fails whenever it is asked to do anything.
+    """
+    federation.reload()
+    state, held_out = federation.state, HeldOut(federation)
+    if state.address or not state.requests:
+        return  # deployed sites do it themselves
+    held_out.erase([row for client in state.withdrawals for row in held_out.rows_of(client)])
+    for site in filter(Site.exists, map(federation.site, state.clients)):
+        with suppress(Damaged):
+            own = state.requests_of(site.name)
+            for request in own:
+                site.exclude(state.requests[request])
+            held_out.erase([row for request in own for row in site.selection(request).held_out])
+            if applied := state.to_erase(site.name):
+                erased = site.erase(applied, needed=set(own) - {r.id for r in applied})
+                if news := state.unconfirmed(site.name, erased):
+                    federation.record(Erased(client=site.name, requests=news))
+
+
+@dataclass
+class Elsewhere:
+    """What a request at one client does not reach."""
+
+    holders: list[str] = field(default_factory=list)
+    """Other clients with records of the same patient."""
+    copies: dict[str, list[str]] = field(default_factory=dict)
+    """Other clients with identical images, each with its ids for them."""
+    at_server: list[str] = field(default_factory=list)
+    """The ids of identical images in the server's splits."""
+
+
+def holders_of(
+    federation: Federation, column: str, names: Collection[str], *, beside: str
+) -> dict[str, list[str]]:
+    """For each name, list the other clients with records that no applied request has removed."""
+    state, held_out = federation.state, HeldOut(federation)
+    owners, holders = held_out.index.columns["clients"], {name: list[str]() for name in names}
+    for site in _other_sites(federation, beside):
+        with suppress(Damaged):
+            applied = [
+                site.selection(r) for r in state.requests_of(site.name) if state.is_applied(r)
+            ]
+            gone = {row for selection in applied for row in selection.all_rows}
+            gone_held = {row for selection in applied for row in selection.held_out}
+            held = held_out.find(column, names, client=site.name)
+            for name, rows in site.index.find(column, names).items():
+                if set(rows) - gone or {row for row in held[name] if owners[row]} - gone_held:
+                    holders[name].append(site.name)
+    return holders
+
+
+def find_elsewhere(
+    federation: Federation, site: Site, selections: Mapping[str, Selection], label: int | None
+) -> dict[str, Elsewhere]:
+    """Look for what each selection leaves behind. `label` is a class that goes at every client."""
+    patients = [name for name in selections if name]
+    holders = holders_of(federation, "patients", patients, beside=site.name)
+    found = {name: Elsewhere(holders.get(name, [])) for name in selections}
+    selection_of = {row: name for name, own in selections.items() for row in own.rows}
+    originals = site.records[np.array(sorted(selection_of), int)]
+    originals = originals[originals.labels != ERASED]
+
+    def copies(records: Records, ids: Sequence[str]) -> Iterator[tuple[Elsewhere, str]]:
+        candidates = records[~records.having([ERASED, *([] if label is None else [label])])]
+        for row, same in copies_among(candidates, originals).items():
+            yield from ((found[name], ids[row]) for name in {selection_of[r] for r in same})
+
+    for other in _other_sites(federation, site.name):
+        with suppress(Damaged):
+            for elsewhere, copy in copies(other.records, other.index.columns["ids"]):
+                elsewhere.copies.setdefault(other.name, []).append(copy)
+    held_out, taken = HeldOut(federation), [r for own in selections.values() for r in own.held_out]
+    for split, places in held_out.splits():
+        records, ids = held_out.records(split), held_out.index.columns["ids"]
+        for elsewhere, copy in copies(records[~np.isin(places, taken)], [ids[p] for p in places]):
+            elsewhere.at_server.append(copy)
+    return found
+
+
+def _other_sites(federation: Federation, client: str) -> Iterator[Site]:
+    names = (c for c in federation.state.clients if c != client and not federation.has_withdrawn(c))
+    return filter(Site.exists, map(federation.site, names))

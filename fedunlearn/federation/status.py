@@ -1,0 +1,171 @@
+"""Where a federation and each of its requests stand now."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedunlearn.request import Copy, Request, RequestStatus
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.mailbox import Delivery, Heard
+from fedunlearn.store.state import State
+
+ROW = ["request", "status", "kind", "client", "label", "filed", "due", "method", "verdict", "error"]
+
+
+def status_of(federation: Federation, connected: list[str] | None) -> dict[str, Any]:
+    """Return the document behind `status --json`. `connected` is `None` unless a server runs."""
+    state, retraining = federation.state, federation.state.retraining
+    return {
+        "requests": [row_of(status) for status in request_statuses(federation)],
+        "proposals": [
+            {"request": r.id, "client": r.client, "label": state.classes[r.label or 0]}
+            | {"filed": r.filed, "due": state.due(r)}
+            for r in state.proposals
+        ],
+        "retraining": retraining
+        and {
+            "started": retraining.started,
+            "round": state.retrainings[0].round if 0 in state.retrainings else 0,
+            "without": retraining.without,
+            "waits_for": retraining.absent,
+        },
+        "next_retraining": state.retraining_starts if state.address else None,
+        "restored": state.restored,
+        "server": state.address
+        and {
+            "address": state.address,
+            "running": connected is not None,
+            "connected": connected or [],
+            "revoked": [client for client in state.clients if client not in state.keys],
+        },
+        "round": state.round,
+        "planned_rounds": state.planned_rounds,
+        "clients": [{"name": name, "status": state.standing(name)} for name in state.clients],
+        "classes": state.classes,
+        "retired_classes": [state.classes[label] for label in state.retired],
+        "model": state.model.model_dump() if state.model else None,
+        "test": state.score.model_dump(exclude={"event", "model"}) if state.score else None,
+        "rounds": [
+            trained.model_dump(include={"round", "seconds", "val_accuracy", "dropped"})
+            for trained in state.rounds
+        ],
+        "settings": state.settings.model_dump(exclude={"runtime", "rounds"}),
+        "ledger_head": federation.head.hash,
+    }
+
+
+def row_of(status: RequestStatus) -> dict[str, Any]:
+    row = {key: getattr(status, key) for key in ROW}
+    return row | {"overdue": status.overdue, "reopened": status.reopened}
+
+
+def request_statuses(
+    federation: Federation, requests: Iterable[Request] | None = None
+) -> list[RequestStatus]:
+    """Describe these requests, or all. Overdue ones come first, and then open ones."""
+    state, starts = federation.state, federation.state.retraining_starts
+    kept = {
+        f"{store.directory.name}/{c.file}" for store, own in federation.kept_files() for c in own
+    }
+    stores = federation.checkpoints, federation.updates
+    files = {f"{store.directory.name}/{file}" for store in stores for file in store.files()}
+    older, leftovers = files - {f"models/{m.file}" for m in state.models[-1:]}, files - kept
+
+    def status(request: Request) -> RequestStatus:
+        name, receipt = request.id, state.receipts.get(request.id)
+        exact, by_site = state.is_exact(name), name in state.filed_by_site
+        until = state.answered[name] if exact else float("inf")
+        listed = {*receipt.older_models_kept, *leftovers} if receipt and exact else older
+        return RequestStatus(
+            request=name,
+            status="applied" if state.is_applied(name) else "open",
+            kind=request.kind,
+            client=request.client,
+            label=None if request.label is None else state.classes[request.label],
+            filed=request.filed,
+            due=None if exact else state.due(request),
+            method=receipt and receipt.method,
+            verdict=receipt and receipt.verdict,
+            error=state.errors.get(name),
+            excluded=request.filed if by_site and request.label is None else state.recorded[name],
+            answered=receipt and receipt.time,
+            model_changed=bool(receipt and receipt.changed_the_model),
+            reopened=name in state.reopened,
+            erased=_erased(state, request),
+            partial=request.is_partial,
+            copies=copies_holding(state, name),
+            older_models=len(older & listed),
+            recipients=[client for client in state.clients if state.joined[client] < until],
+            given_start=state.start is not None,
+            retraining_starts=starts if state.address and not exact else None,
+            retraining_paused=bool(not exact and state.retraining and state.retraining.absent),
+        )
+
+    found = map(status, state.requests.values() if requests is None else requests)
+    return sorted(found, key=lambda status: status.urgency)
+
+
+def checked_on_disk(federation: Federation, status: RequestStatus) -> RequestStatus:
+    """Withdraw the word "erased" if a simulated site's restored folder has the images again."""
+    state = federation.state
+    if state.address or not status.erased:
+        return status
+    clients = state.clients if status.kind == "class" else [status.client]
+    sites = [site for site in map(federation.site, clients) if site.directory.exists()]
+    is_erased = all(site.has_erased(state.requests[status.request]) for site in sites)
+    return status if is_erased else status.model_copy(update={"erased": None})
+
+
+def copies_holding(state: State, request: str) -> list[Copy]:
+    """List the exports and backups that may hold what the request's data taught."""
+    if not state.is_exact(request):
+        return list(state.copies)
+    return [
+        copy
+        for copy, number in state.copies.items()
+        if number < state.answered[request]
+        or (copy.kind == "backup" and state.settings.keep_history)
+    ]
+
+
+def delivery_for(federation: Federation, client: str, held: Mapping[str, str | None]) -> Delivery:
+    """Gather what a deployed site must hear. `held` has the ledger heads of its receipts."""
+    state = federation.state
+    own = [state.requests[request] for request in state.requests_of(client)]
+    heard = Heard(
+        name=client,
+        requests=own,
+        proposed=[request.id for request in state.proposed.values() if request.client == client],
+        statuses=[_for_site(status) for status in request_statuses(federation, own)],
+        as_of=federation.head.time,
+        known_heads={r.id: sorted(state.receipt_heads.get(r.id, [])) for r in own},
+    )
+    return Delivery(
+        heard=heard,
+        receipts=[federation.receipt(r).to_json() for r in state.undelivered(client, held)],
+        # A class is erased at every site, and none needs to know which one asked.
+        erase=[
+            Request(client=client, records=None, **r.model_dump(include={"id", "kind", "label"}))
+            for r in state.to_erase(client)
+        ],
+        signing_key=federation.signer.public_key,
+    )
+
+
+def _for_site(status: RequestStatus) -> RequestStatus:
+    """Only the site's own failures are its business. The others may name the operator's files."""
+    if not status.error or status.error.startswith(f"{status.client} "):
+        return status
+    return status.model_copy(update={"error": "The server could not serve it yet."})
+
+
+def _erased(state: State, request: Request) -> str | None:
+    """A class's images lie at every site. One that has withdrawn has erased all that it had."""
+
+    def confirmed(client: str) -> str | None:
+        either = request.id, state.withdrawals.get(client, "")
+        return min(
+            filter(None, (state.erasures.get(r, {}).get(client) for r in either)), default=None
+        )
+
+    times = [confirmed(c) for c in (state.clients if request.kind == "class" else [request.client])]
+    return None if None in times else max(filter(None, times))

@@ -1,0 +1,64 @@
+"""Writes a one-page letter about one request, from the server's directory or from a site's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedunlearn import clock
+from fedunlearn.deployment.joining import open_site
+from fedunlearn.deployment.site_status import site_statuses
+from fedunlearn.errors import unknown
+from fedunlearn.federation.status import checked_on_disk, request_statuses
+from fedunlearn.receipt import Receipt
+from fedunlearn.report import statements
+from fedunlearn.request import RequestStatus
+from fedunlearn.store.atomic import write_atomically
+from fedunlearn.store.federation import Federation, exists
+from fedunlearn.store.mailbox import Mailbox
+from fedunlearn.units import percent, size
+
+
+@dataclass(frozen=True)
+class Letter:
+    status: RequestStatus
+    receipt: Receipt | None
+    as_of: str | None
+    """The server's last event that the writer knows of. The server itself knows all."""
+    case: str | None = None
+
+
+def write_letter(directory: Path, request: str, case: str | None = None) -> Path:
+    letter = (_at_server if exists(directory) else _at_site)(directory, request)
+    page = render("letter.html", letter=letter, case=case or letter.case, today=clock.timestamp())
+    (folder := directory / "letters").mkdir(mode=0o700, exist_ok=True)
+    write_atomically(path := folder / f"{request}.html", page)
+    return path
+
+
+def render(template: str, **values: object) -> bytes:
+    templates = Environment(
+        loader=PackageLoader("fedunlearn.report"), autoescape=True, undefined=StrictUndefined
+    )
+    templates.filters |= {"percent": percent, "size": size, "day": statements.day}
+    return templates.get_template(template).render(statements=statements, **values).encode()
+
+
+def _at_server(directory: Path, request: str) -> Letter:
+    state = (federation := Federation(directory)).state
+    if request not in state.requests:
+        raise unknown("request", request, state.requests)
+    (status,) = request_statuses(federation, [state.requests[request]])
+    return Letter(checked_on_disk(federation, status), state.receipts.get(request), as_of=None)
+
+
+def _at_site(directory: Path, request: str) -> Letter:
+    site, invitation = open_site(directory)
+    statuses = {status.request: status for status in site_statuses(site, invitation)}
+    if request not in statuses:
+        raise unknown("request", request, statuses)
+    mailbox, selection = Mailbox(site), site.exclusions().get(request)
+    receipt = mailbox.receipts().get(request) if statuses[request].answered else None
+    heard = mailbox.heard()
+    as_of = (heard and heard.as_of) or (receipt and receipt.time) or statuses[request].filed
+    return Letter(statuses[request], receipt, as_of, selection.case if selection else None)

@@ -1,0 +1,118 @@
+"""Retrains the model round by round, and makes every request exact that came before its start."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from fedunlearn import clock
+from fedunlearn.errors import Failure
+from fedunlearn.job import Forget, Plan
+from fedunlearn.progress import Progress
+from fedunlearn.receipt import Receipt, Traffic
+from fedunlearn.settings import Forgetting
+from fedunlearn.store.events import RetrainingPaused, RetrainingStarted
+from fedunlearn.store.state import State
+from server.attempt import Attempt, attempt
+from server.receipts import write_receipts
+from server.requests import commit
+from server.retrainings import InLedger
+from server.review import EXACT, Review
+from server.run import Run
+from strategies.assignment import Retraining
+from strategies.retrain import Paused, candidate_of, from_scratch, next_round
+
+
+def retrain(
+    run: Run, without: Collection[str], between: Callable[[], object], step: Forget | None = None
+) -> list[Receipt]:
+    """Make all outstanding requests exact. `step` is a `forget` that wants evidence as well."""
+    _start(run, without)
+    try:
+        while (receipts := advance(run, step)) is None:
+            between()
+    except Paused as paused:
+        raise Failure(f"{paused} {way_on(paused)}") from None
+    return receipts
+
+
+def is_due(state: State) -> bool:
+    """Whether a deployed server should be retraining."""
+    starts = state.retraining_starts
+    return bool(state.retraining or (starts and starts <= clock.timestamp()))
+
+
+def way_on(paused: Paused) -> str:
+    flags = " ".join(f"--without {client}" for client in paused.absent)
+    return f"`fedunlearn retrain DIR` resumes it; with {flags} it goes on without."
+
+
+def advance(run: Run, step: Forget | None = None) -> list[Receipt] | None:
+    """Train one round, or if none is left commit the model and return the receipts.
+
+    A deployed server holds no lock during a round, so that the operator can file requests.
+    """
+    federation, stored = run.federation, InLedger(run.federation)
+    if not run.state.retraining:
+        _start(run, [])
+    assert run.state.retraining is not None
+    roster = replace(run.roster, without=run.state.retraining.without)
+    done = stored.find(0) or from_scratch(roster, federation.start())
+    run.report(Progress(task="Retraining", done=done.round, total=run.state.round))
+    if done.round >= run.state.round:
+        with federation.lock():
+            return _finish(run, done, step)
+    try:
+        stored.keep(0, next_round(roster, done))
+    except Paused as paused:
+        if paused.absent != run.state.retraining.absent:
+            with federation.lock():
+                federation.record(RetrainingPaused(absent=paused.absent))
+        raise
+    return None
+
+
+def _start(run: Run, without: Collection[str]) -> None:
+    """Go on from a stored retraining only if that leaves no request for another one."""
+    with run.federation.lock():
+        stored, wanted = run.state.retrainings.get(0), [r.id for r in run.state.outstanding]
+        is_stale = bool(stored and not run.state.covers(stored, wanted))
+        run.federation.record(RetrainingStarted(without=sorted(without), from_scratch=is_stale))
+
+
+def _finish(run: Run, done: Retraining, step: Forget | None) -> list[Receipt]:
+    """The current model is only read, if it can be, to say what has changed."""
+    state, started = run.state, time.perf_counter()
+    covered = [
+        r for r in list(state.requests.values())[: done.requests] if not state.is_exact(r.id)
+    ]
+    measured = attempt(run, step) if step and run.federation.has_model() else None
+    candidate = measured.candidate if measured else candidate_of(done, run.roster)
+    taught = {label for classes in done.classes.values() for label in classes}
+    once_taught = {label for r in state.rounds for own in r.classes.values() for label in own}
+    review = Review(
+        verdict="exact",
+        reasons=[EXACT if state.round else "No round has been trained yet.", *candidate.notes],
+        refusals=[],
+        parts=[],
+        gone={*state.retired, *(once_taught - taught)},
+        before=run.validate(run.current_weights()) if run.federation.has_model() else None,
+        after=run.validate(candidate.weights),
+        seconds=time.perf_counter() - started,
+    )
+    plain = Attempt(
+        plan=step or Plan(method="retrain", options=Forgetting(guard=state.settings.guard)),
+        candidate=replace(candidate, reply=None),
+        traffic=done.traffic + (measured.traffic if measured else Traffic()),
+        audit=None,
+        models={},
+        review=review,
+        seconds=done.seconds + time.perf_counter() - started,
+    )
+    asked = [request for request in covered if step and request.id in {r.id for r in step.requests}]
+    own = plain
+    if measured:
+        own = replace(plain, candidate=candidate, audit=measured.audit, models=measured.models)
+    receipts = write_receipts(run, asked, own)
+    receipts += write_receipts(run, [request for request in covered if request not in asked], plain)
+    contributors = [client for client, classes in done.classes.items() if classes]
+    return commit(run, receipts, own, contributors=contributors)
