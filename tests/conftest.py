@@ -1,58 +1,23 @@
-import contextlib
 import hashlib
-import io
 import json
 import shutil
-from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
-from fedunlearn.cli import main
+from clients import work
+from fedunlearn import clock
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.settings import Settings
-from fedunlearn.simulation import launch
 from fedunlearn.store.federation import Federation
-from tests.doubles import DirectGrid
+from tests.hospitals import SITES, lay_out
+from tests.support.cli import Cli
+from tests.support.deployment import Deployment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
-
-
-@dataclass
-class Result:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
-class Cli:
-    """Runs the real command line in this process, over a `DirectGrid`."""
-
-    def __init__(self):
-        self.grid = DirectGrid()
-
-    def __call__(self, *arguments, code=0):
-        out, err = io.StringIO(), io.StringIO()
-        with contextlib.ExitStack() as stack:
-            patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr(launch, "simulate", self.grid.simulate)
-            stack.enter_context(contextlib.redirect_stdout(out))
-            stack.enter_context(contextlib.redirect_stderr(err))
-            result = Result(main.run([str(a) for a in arguments]), out.getvalue(), err.getvalue())
-        assert code is None or result.code == code, result
-        return result
-
-    def forget(self, directory, client, *arguments, code=0):
-        return self("forget", directory, "--client", client, *arguments, "--json", code=code).json
-
-    def status(self, directory):
-        return self("status", directory, "--json").json
 
 
 def sets(*pairs):
@@ -60,6 +25,7 @@ def sets(*pairs):
 
 
 SMALL = sets("model.name=tests.networks:small")
+TINY = ["--rounds", 2, *SMALL, *sets("guard.budget=100")]
 
 
 def snapshot(directory):
@@ -116,7 +82,7 @@ def tiny_file(tiny_arrays, tmp_path_factory):
 @pytest.fixture(scope="session")
 def _tiny(tiny_file, tmp_path_factory):
     directory = tmp_path_factory.mktemp("tiny") / "federation"
-    Cli()("train", directory, "--dataset", tiny_file, "--rounds", 2, *sets("guard.budget=100"))
+    Cli()("train", directory, "--dataset", tiny_file, *TINY)
     return directory
 
 
@@ -152,3 +118,48 @@ def marked_ids(directory):
 
 def ids_at(directory, client):
     return json.loads((directory / "clients" / client / "index.json").read_text())["ids"]
+
+
+@pytest.fixture
+def trained_images(monkeypatch):
+    seen, train_locally = set(), work.train_locally
+
+    def spy(model, records, *arguments, **keywords):
+        seen.update(image.tobytes() for image in records.images)
+        train_locally(model, records, *arguments, **keywords)
+
+    monkeypatch.setattr(work, "train_locally", spy)
+    return seen
+
+
+@pytest.fixture(scope="session")
+def _deployed(digits, tmp_path_factory):
+    lay_out(root := tmp_path_factory.mktemp("deployed"), digits)
+    cli, directory = Cli(), root / "server" / "f"
+    own = ["--dataset", root / "server/scans.csv", "--config", root / "server/settings.yaml"]
+    cli("deploy", "create", directory, "--address", "fl.example.org:9443", *own)
+    for name in SITES[::-1]:
+        site, data = root / name / "site", root / name / "scans.csv"
+        cli("client", "key", site)
+        cli("deploy", "enrol", directory, name, site / "key.pub")
+        cli("client", "join", site, directory / "invitation.json", "--dataset", data)
+    with pytest.MonkeyPatch.context() as patch:
+        Deployment(root, patch).train(3)
+    return root
+
+
+@pytest.fixture
+def deployed(_deployed, tmp_path, monkeypatch):
+    ignored = shutil.ignore_patterns("*.png")
+    return Deployment(shutil.copytree(_deployed, tmp_path / "d", ignore=ignored), monkeypatch)
+
+
+@pytest.fixture
+def pass_days(monkeypatch):
+    """Return a function that moves the product's clock forward."""
+
+    def move(days):
+        real = clock.now
+        monkeypatch.setattr(clock, "now", lambda: real() + timedelta(days=days))
+
+    return move

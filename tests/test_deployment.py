@@ -9,86 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedunlearn.deployment.post import Post
+from fedunlearn.deployment.joining import open_site
+from fedunlearn.deployment.pickup import answer_pickup, pickup_path
 from fedunlearn.flower import messages
 from fedunlearn.flower.discretion import cleaned
-from fedunlearn.job import Plan, Serve
-from fedunlearn.settings import Forgetting, Runtime
+from fedunlearn.settings import Runtime
 from fedunlearn.store.federation import Federation
-from server import service
-from server.service import Service
+from fedunlearn.store.mailbox import Mailbox
 from strategies.roster import Roster
-from tests.conftest import Cli, id_file, model_of, snapshot
-from tests.hospitals import RECORDS, SITES, lay_out
-from tests.test_requests import Killed, kill_at
-
-
-class Deployment:
-    """The operator's federation is `server/f`, and each site's directory is `NAME/site`."""
-
-    def __init__(self, root, patch):
-        self.root, self.directory, self.cli = root, root / "server" / "f", Cli()
-        self.grid = self.cli.grid
-        self.nodes = {name: self.grid.add_site(self.site(name)) for name in SITES}
-        self.notices = []
-        self.start()
-        patch.setattr(service, "CONNECT_SECONDS", 0)
-        patch.setattr(Post, "send", self._send)
-
-    def start(self):
-        Post(self.directory).clear()
-        federation = Federation(self.directory)
-        step = Serve(
-            plan=Plan(options=Forgetting(guard=federation.state.settings.guard)), interval=1
-        )
-        self.service = Service(federation, self.grid, step, Runtime(), self.notices.append)
-        self.federation = federation
-
-    def _send(self, job, report):
-        news = []
-        self.service.do(job, lambda item: news.append(item) or report(item))
-        return [item.receipt for item in news if item.news == "issued"]
-
-    def site(self, name):
-        return self.root / name / "site"
-
-    def file(self, name, *what):
-        return self.cli("client", "request", self.site(name), *what, "--json").json["request"]
-
-    def at_site(self, name):
-        return self.cli("client", "status", self.site(name), "--json").json
-
-    def serve(self, code=0):
-        return self.cli("deploy", "serve", self.directory, "--json", code=code).json["receipts"]
-
-    def train(self, rounds, code=0):
-        return self.cli("train", self.directory, "--rounds", rounds, code=code)
-
-    @property
-    def state(self):
-        return Federation(self.directory).state
-
-
-@pytest.fixture(scope="module")
-def _deployed(digits, tmp_path_factory):
-    lay_out(root := tmp_path_factory.mktemp("deployed"), digits)
-    cli, directory = Cli(), root / "server" / "f"
-    own = ["--dataset", root / "server/scans.csv", "--config", root / "server/settings.yaml"]
-    cli("deploy", "create", directory, "--address", "fl.example.org:9443", *own)
-    for name in SITES[::-1]:
-        site, data = root / name / "site", root / name / "scans.csv"
-        cli("client", "key", site)
-        cli("deploy", "enrol", directory, name, site / "key.pub")
-        cli("client", "join", site, directory / "invitation.json", "--dataset", data)
-    with pytest.MonkeyPatch.context() as patch:
-        Deployment(root, patch).train(3)
-    return root
-
-
-@pytest.fixture
-def deployed(_deployed, tmp_path, monkeypatch):
-    ignored = shutil.ignore_patterns("*.png")
-    return Deployment(shutil.copytree(_deployed, tmp_path / "d", ignore=ignored), monkeypatch)
+from tests.conftest import id_file, model_of, snapshot
+from tests.hospitals import RECORDS, SITES
+from tests.support.deployment import Deployment
+from tests.support.faults import Killed, kill_at
 
 
 def test_a_deployment_and_a_simulation_give_the_same_model(_deployed, cli, tmp_path):
@@ -160,7 +92,12 @@ def test_a_withdrawn_site_gets_its_receipt_and_then_loses_its_key(by_site, deplo
     assert deployed.at_site("north")["withdrawn"]
     assert not np.load(deployed.site("north") / "records/images.npy").any()
     events = [json.loads(entry.body)["event"] for entry in deployed.federation.ledger.entries()]
-    assert [e for e in events if e != "scored"][-3:] == ["answered", "delivered", "revoked"]
+    assert [e for e in events if e != "scored"][-4:] == [
+        "answered",
+        "erased",
+        "delivered",
+        "revoked",
+    ]
 
     deployed.grid.sent.clear()
     deployed.serve()
@@ -267,9 +204,8 @@ def test_a_server_killed_at_each_step_loses_no_request_and_applies_none_twice(
         except Killed:
             survived = False
         deployed.start()
-        deployed.service.recover()
         deployed.service.attend()
-        assert len(deployed.state.models) == 4
+        assert len(deployed.state.receipt_heads[request]) == 1
         assert deployed.at_site("north")["requests"][0]["status"] == "applied"
         assert (list(deployed.state.requests), "north" in deployed.state.keys) == ([request], False)
         deployed.cli("verify", deployed.directory)
@@ -286,8 +222,8 @@ def test_a_failure_at_the_requester_is_cleaned_reported_and_tried_again(deployed
     records.rename(records.with_name("moved"))
     deployed.serve(code=3)
     error = deployed.state.errors[request]
-    assert "No such file" in error
-    assert "/" not in error
+    assert "records/images.npy is missing" in error
+    assert str(deployed.root) not in error
 
     records.with_name("moved").rename(records)
     assert deployed.at_site("north")["requests"][0]["error"] == error
@@ -376,3 +312,58 @@ def test_a_site_that_has_never_answered_keeps_no_class_in_the_model(deployed, tm
     deployed.cli("deploy", "enrol", deployed.directory, "typo", tmp_path / "typo/key.pub")
     deployed.train(4)
     assert Roster(None, deployed.state, Runtime()).classes_of(["typo"]) == set()
+
+
+def test_a_dry_run_at_a_site_shows_the_selection_and_files_nothing(deployed):
+    before, patients = snapshot(deployed.root), [f"--patient=secret-north-p{n}" for n in (1, 2)]
+    shown = deployed.cli("client", "request", deployed.site("north"), *patients, "--dry-run").out
+    assert "2 patients with 4 records" in shown
+    assert snapshot(deployed.root) == before
+
+    deployed.cli("client", "request", deployed.site("north"), *patients)
+    assert len(deployed.serve()) == 2
+    assert deployed.grid.sent.count(("north", "train.unlearn")) == 1
+
+
+def test_a_filing_and_a_proposal_get_receipts_though_their_site_withdraws(deployed):
+    deployed.file("north", "--class", "digit 1")
+    deployed.serve()
+    deployed.file("north", "--patient", "secret-north-p1")
+    deployed.cli.forget(deployed.directory, "north", "--all")
+    deployed.run(2)
+    rows = deployed.at_site("north")["requests"]
+    assert [(row["status"], bool(row["receipt"])) for row in rows] == [("applied", True)] * 3
+    assert deployed.state.retired == []
+
+
+def test_a_site_that_has_left_can_fetch_its_exact_receipt_and_no_other_can(deployed):
+    deployed.file("north", "--all")
+    deployed.serve()
+    deployed.cli("retrain", deployed.directory)
+    assert deployed.at_site("north")["requests"][0]["due"]
+
+    (north, invitation), (south, _) = (open_site(deployed.site(n)) for n in ("north", "south"))
+    own, others = (pickup_path(site.directory, invitation) for site in (north, south))
+    forged = f"{own.rpartition('/')[0]}/{others.rpartition('/')[2]}"
+    assert [answer_pickup(deployed.federation, p) for p in (others, forged, "/")] == [None] * 3
+    Mailbox(north).take(answer_pickup(deployed.federation, own))
+    (row,) = deployed.at_site("north")["requests"]
+    assert (row["verdict"], row["due"]) == ("exact", None)
+
+
+def test_a_retired_classs_images_are_erased_at_every_site(deployed):
+    deployed.cli.forget(deployed.directory, "south", "--class", "digit 3")
+    assert not any(3 in np.load(deployed.site(name) / "records/labels.npy") for name in SITES)
+
+
+def test_the_filing_date_is_the_sites_but_never_in_the_future(deployed, pass_days):
+    early = deployed.file("north", "--patient", "secret-north-p1")
+    pass_days(50)
+    ahead = deployed.file("south", "--patient", "secret-south-p1")
+    pass_days(-45)
+    receipts = {receipt["request"]: receipt for receipt in deployed.serve()}
+    days = [
+        (datetime.fromisoformat(r["time"]) - datetime.fromisoformat(r["filed"])).days
+        for r in (receipts[early], receipts[ahead])
+    ]
+    assert days == [5, 0]

@@ -3,43 +3,16 @@
 import itertools
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from clients import work
 from fedunlearn.store.federation import Federation
-from fedunlearn.store.ledger import Ledger
-from tests.conftest import id_file, model_of, sets, snapshot
+from tests.conftest import TINY, id_file, model_of, sets, snapshot
+from tests.support.faults import Killed, kill_at, leave_open, silence
 
 PATIENT = ("--patient", "patient-3")
-
-
-def silence(cli):
-    cli.grid.tamper = lambda client, reply: None
-
-
-def restore(cli):
-    cli.grid.tamper = lambda client, reply: reply
-
-
-def leave_open(cli, directory, client, *what):
-    silence(cli)
-    cli("forget", directory, "--client", client, *what, code=1)
-    restore(cli)
-
-
-@pytest.fixture
-def trained_images(monkeypatch):
-    seen, train_locally = set(), work.train_locally
-
-    def spy(model, records, *arguments, **keywords):
-        seen.update(image.tobytes() for image in records.images)
-        train_locally(model, records, *arguments, **keywords)
-
-    monkeypatch.setattr(work, "train_locally", spy)
-    return seen
+ARRAYS = ("labels", "images")
 
 
 @pytest.mark.parametrize("what", [PATIENT, ("--class", "1"), ("--all",)])
@@ -81,7 +54,7 @@ def test_retraining_gives_the_model_that_never_saw_the_data(cli, tiny, tiny_arra
     kept = tiny_arrays["train_patients"] != "patient-3"
     without = {k: v[kept] if k.startswith("train") else v for k, v in tiny_arrays.items()}
     np.savez(tmp_path / "without.npz", **without)
-    cli("train", tmp_path / "clean", "--dataset", tmp_path / "without.npz", "--rounds", 2)
+    cli("train", tmp_path / "clean", "--dataset", tmp_path / "without.npz", *TINY)
 
     first = cli.forget(tiny, "north", *PATIENT)
     upgraded = cli(
@@ -167,26 +140,6 @@ def test_a_candidate_that_is_not_finite_is_refused(cli, tiny):
     assert model_of(tiny) == before
 
 
-class Killed(BaseException):
-    """Passes every `except Exception`, as a kill would."""
-
-
-def kill_at(step, patch):
-    """Die just before the `step`-th change to the disk."""
-    count = itertools.count()
-
-    def guarded(real):
-        def call(*arguments, **keywords):
-            if next(count) >= step:
-                raise Killed
-            return real(*arguments, **keywords)
-
-        return call
-
-    for owner, name in [(Path, "replace"), (Path, "unlink"), (Ledger, "append")]:
-        patch.setattr(owner, name, guarded(getattr(owner, name)))
-
-
 def test_a_kill_at_each_step_of_a_request_loses_nothing(cli, tiny, tmp_path, trained_images):
     original = model_of(tiny)
     expected = cli.forget(shutil.copytree(tiny, tmp_path / "whole"), "north", *PATIENT)[
@@ -235,3 +188,62 @@ def test_a_class_does_not_go_while_an_unheard_client_may_hold_it(cli, tiny_file,
     cli("train", tmp_path / "f", "--dataset", tiny_file, "--rounds", 1, *one_client)
     (only,) = cli.grid.contacted
     assert cli.forget(tmp_path / "f", only, "--all", code=None)["classes_gone"] == []
+
+
+def test_each_patient_gets_a_receipt_and_the_model_is_worked_on_once(cli, tiny, tmp_path):
+    (file := tmp_path / "patients.csv").write_text("patient\npatient-5\npatient-3\n")
+    named = [*PATIENT, "--patient", "patient-4", "--patients", file]
+    done = cli("forget", tiny, "--client", "north", *named, "--json")
+    assert "Selected 3 patients with 6 records at north" in done.err
+    assert len({receipt["request"] for receipt in done.json["receipts"]}) == 3
+    assert cli.grid.sent == [("north", "train.unlearn")]
+    images = np.load(tiny / "clients/north/records/images.npy")
+    assert np.flatnonzero(~images.any(axis=(1, 2, 3))).tolist() == [*range(6, 12)]
+
+
+def test_one_unknown_patient_stops_them_all(cli, tiny):
+    before = snapshot(tiny)
+    refused = cli("forget", tiny, "--client=north", *PATIENT, "--patient=patient-20", code=2)
+    assert 'no patient "patient-20"; south does' in refused.err
+    assert snapshot(tiny) == before
+
+
+@pytest.mark.parametrize(
+    ("split", "row", "elsewhere", "partial"),
+    [("train", 20, [], False), ("train", 40, ["south"], True), ("val", 0, [], True)],
+)
+def test_an_identical_copy_goes_too_or_makes_the_receipt_partial(
+    split, row, elsewhere, partial, cli, tiny_arrays, tmp_path, trained_images
+):
+    arrays = {name: array.copy() for name, array in tiny_arrays.items()}
+    image = arrays[f"{split}_images"][row] = arrays["train_images"][6]
+    np.savez(tmp_path / "copy.npz", **arrays)
+    cli("train", tmp_path / "f", "--dataset", tmp_path / "copy.npz", *TINY)
+    trained_images.clear()
+    receipt = cli.forget(tmp_path / "f", "north", *PATIENT, "--method", "retrain")
+    assert (receipt["partial"], receipt["held_elsewhere"]) == (partial, elsewhere)
+    assert (image.tobytes() in trained_images) == bool(elsewhere)
+
+
+def test_a_retired_classs_images_are_erased_at_every_client(cli, tiny):
+    cli.forget(tiny, "north", "--class", "1", "--method", "retrain")
+    for client in ("north", "south", "west"):
+        labels, images = (np.load(tiny / "clients" / client / f"records/{n}.npy") for n in ARRAYS)
+        assert set(labels[images.any(axis=(1, 2, 3))]) == {0, 2}
+
+
+def test_what_is_written_is_the_owners_alone(cli, tiny_file, tmp_path):
+    (directory := tmp_path / "f").mkdir(mode=0o755)
+    cli("train", directory, "--dataset", tiny_file, *TINY)
+    cli("export", directory, export := tmp_path / "m.safetensors")
+    cli("backup", directory, backup := tmp_path / "b.tar")
+    assert [path.stat().st_mode & 0o077 for path in (directory, export, backup)] == [0, 0, 0]
+
+
+def test_forgetting_before_the_first_round_is_refused_with_the_cause(cli, tiny_file, tmp_path):
+    silence(cli, "north", "south", "west")
+    cli("train", tmp_path / "f", "--dataset", tiny_file, *TINY, code=1)
+    silence(cli)
+    refused = cli("forget", tmp_path / "f", "--client=north", *PATIENT, code=2)
+    assert "No round has been trained yet" in refused.err
+    assert cli.forget(tmp_path / "f", "north", *PATIENT, "--method=retrain")["verdict"] == "exact"

@@ -1,10 +1,14 @@
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from fedunlearn.store.signing import Signer
 from tests.conftest import Cli, snapshot
 
 
@@ -72,5 +76,29 @@ def test_a_copy_that_left_shows_a_rolled_back_directory(cli, served, tiny, tmp_p
 
 def test_a_ledger_of_a_later_format_is_not_touched(cli, served):
     with closing(sqlite3.connect(served / "ledger.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     assert "upgrade fedunlearn" in cli("status", served, code=2).err
+
+
+def test_a_receipt_or_an_export_is_checked_with_the_public_key_alone(cli, served, tmp_path):
+    key = shutil.copy(served / "federation.pub", tmp_path / "key.pub")
+    receipt = Path(shutil.copy(*served.glob("receipts/*"), tmp_path))
+    cli("export", served, export := tmp_path / "model.safetensors")
+    shutil.rmtree(served)
+    (stranger := tmp_path / "stranger.pub").write_text(Signer(b"another secret").public_key)
+    receipt.write_text(json.dumps(json.loads(receipt.read_text())), encoding="utf-8-sig")
+    for file, forged in {
+        receipt: receipt.read_bytes().replace(b"inconclusive", b"exact"),
+        export: export.read_bytes()[:-1] + b"!",
+    }.items():
+        cli("verify", file, "--key", key)
+        assert "not from the federation" in cli("verify", file, "--key", stranger, code=1).err
+        file.write_bytes(forged)
+        assert "was altered" in cli("verify", file, "--key", key, code=1).err
+
+
+def test_a_read_only_copy_can_be_verified(served):
+    (served / ".lock").unlink()
+    script = 'mount --bind -o ro "$1" "$1" && ! touch "$1/x" && "$0" -m fedunlearn verify "$1"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, sys.executable, served]
+    assert "Intact" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

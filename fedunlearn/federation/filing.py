@@ -1,13 +1,13 @@
 """Turns what a person asks into requests. Ids go to the client's site, and no further."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from fedunlearn import clock
 from fedunlearn.data.cache import ERASED
 from fedunlearn.data.dataset import class_index, client_name
-from fedunlearn.errors import BadInput, unknown
+from fedunlearn.errors import BadInput, Damaged, unknown
 from fedunlearn.federation.selection import ONE_KIND, Selected, select
 from fedunlearn.federation.simulated_sites import (
     Elsewhere,
@@ -158,9 +158,11 @@ def _draft_selected(
 ) -> Drafts:
     """Make a request of each selection, unless an earlier request names the same."""
     drafts, now = Drafts([], {}, [selected.describe(site.name, classes)]), clock.timestamp()
-    exclusions, labels = site.exclusions(), site.records.labels
+    labels, listed = site.records.labels, {}
     whole = {(r.kind, r.label): r for r in earlier if not r.has_list}
-    listed = {exclusions[r.id].named: r for r in earlier if r.has_list and r.id in exclusions}
+    for request in (request for request in earlier if request.has_list):
+        with suppress(Damaged):
+            listed[site.selection(request.id).named] = request
     for name, selection in selected.selections.items():
         beyond = elsewhere.get(name, Elsewhere())
         request = Request(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -80,7 +81,7 @@ class Mailbox:
     def take(self, delivery: Delivery) -> list[str]:
         """Store what the server says, and list the requests whose images are erased.
 
-        A receipt appears only once the images that it is about are erased.
+        The images are erased before the receipt that is about them appears.
         """
         earlier, heard = _read_if_whole(self._heard, Heard), delivery.heard
         if not (key_file := self.site.directory / PUBLIC_KEY).exists():
@@ -93,7 +94,9 @@ class Mailbox:
             write_atomically(self._heard, heard.model_dump_json().encode())
         done = {request.id for request in delivery.erase}
         needed = [request.id for request in heard.requests if request.id not in done]
-        erased = self.site.erase(delivery.erase, needed=needed)
+        erased = []
+        with suppress(Damaged):  # that stops its training, but the server must hear its requests
+            erased = self.site.erase(delivery.erase, needed=needed)
         for text in delivery.receipts:
             if self.is_genuine(text):
                 self._keep(Receipt.model_validate_json(text), text, heard)

@@ -1,0 +1,61 @@
+"""A deployment over a `DirectGrid`: the real server and sites, without processes."""
+
+from fedunlearn.deployment.post import Post
+from fedunlearn.job import Plan, Serve
+from fedunlearn.settings import Runtime
+from fedunlearn.store.federation import Federation
+from server import service
+from server.service import Service
+from tests.hospitals import SITES
+from tests.support.cli import Cli
+
+
+class Deployment:
+    """The operator's federation is `server/f`, and each site's directory is `NAME/site`."""
+
+    def __init__(self, root, patch, sites=SITES):
+        self.root, self.directory, self.cli = root, root / "server" / "f", Cli()
+        self.grid = self.cli.grid
+        self.nodes = {name: self.grid.add_site(self.site(name)) for name in sites}
+        self.notices = []
+        self.start()
+        patch.setattr(service, "CONNECT_SECONDS", 0)
+        patch.setattr(Post, "send", self._send)
+
+    def start(self, method="maverick", **given):
+        Post(self.directory).clear()
+        federation = Federation(self.directory)
+        plan = Plan.checked(method, given, federation.state.settings.guard, audit=False)
+        step = Serve(plan=plan, interval=0)
+        self.service = Service(federation, self.grid, step, Runtime(), self.notices.append)
+        self.service.recover()
+        self.federation = federation
+
+    def run(self, steps=12):
+        """Leave the server to itself for a while. A step is a poll, and a round if one is due."""
+        for _ in range(steps):
+            self.service.step()
+
+    def _send(self, job, report):
+        news = []
+        self.service.do(job, lambda item: news.append(item) or report(item))
+        return [item.receipt for item in news if item.news == "issued"]
+
+    def site(self, name):
+        return self.root / name / "site"
+
+    def file(self, name, *what):
+        return self.cli("client", "request", self.site(name), *what, "--json").json["request"]
+
+    def at_site(self, name):
+        return self.cli("client", "status", self.site(name), "--json").json
+
+    def serve(self, code=0):
+        return self.cli("deploy", "serve", self.directory, "--json", code=code).json["receipts"]
+
+    def train(self, rounds, code=0):
+        return self.cli("train", self.directory, "--rounds", rounds, code=code)
+
+    @property
+    def state(self):
+        return Federation(self.directory).state
