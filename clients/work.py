@@ -40,12 +40,20 @@ def train(message: Message, context: Context) -> Message:
         # Even a copy waits for all of its threads, and the other cores are busy.
         with threads(runtime_of(order, context).cpus_per_client):
             model = _model(message, order, context)
-            train_locally(model, records, order.training, server_round=order.server_round, rng=rng)
-            parts["model"] = messages.pack_weights(model.weights())
-    reply = TrainReply(
-        records=len(records), classes=records.classes, has_filings=bool(Mailbox(site).unheard())
+            train_locally(
+                model,
+                records,
+                order.training,
+                server_round=order.server_round,
+                rng=rng,
+                proximal_mu=order.proximal_mu,
+            )
+            parts[messages.ARRAYS] = messages.pack_weights(model.weights())
+    reply = TrainReply(classes=records.classes, has_filings=bool(Mailbox(site).unheard()))
+    return Message(
+        messages.pack(reply, None, **parts, **messages.pack_num_examples(len(records))),
+        reply_to=message,
     )
-    return Message(messages.pack(reply, **parts), reply_to=message)
 
 
 def unlearn(message: Message, context: Context) -> Message:

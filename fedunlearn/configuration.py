@@ -1,12 +1,14 @@
 """Turns YAML files, `key=value` pairs and flags into typed settings, or into one clear error."""
 
+import pkgutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedunlearn.errors import BadInput, unknown
+from fedunlearn.errors import BadInput, one_line, unknown
 from fedunlearn.yaml_file import read_yaml
 
 Given = dict[str, Any]
@@ -88,3 +90,13 @@ def keys(section: type[Section], prefix: str = "") -> Iterator[str]:
             yield from keys(inner[0], f"{prefix}{field.alias}.")
         else:
             yield f"{prefix}{field.alias}"
+
+
+def find_factory(name: str) -> Any:
+    """Import `package.module:factory`. The working directory is searched last, so it hides none."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:  # the user's own code
+        raise BadInput(f"Cannot import {name}: {one_line(error).rstrip('.')}.") from None

@@ -63,6 +63,8 @@ class Plan(Document):
             )
         if self.needs is Needs.HISTORY and not state.settings.store_updates:
             raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
+        if self.needs is Needs.HISTORY and state.settings.strategy not in ("fedavg", "fedprox"):
+            raise BadInput(f"{self.method} undoes a plain mean, not {state.settings.strategy}.")
 
     def serving(self, requests: Sequence[Request], state: State) -> "Forget":
         step = Forget(requests=requests, **dict(self))

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from fedunlearn.configuration import Section
 
+STRATEGY_NAMES = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedmedian")
 NAMED_SET = re.compile(r"digits|mucifar-100|muceleba|mmufac|[a-z]+mnist(3d)?", re.IGNORECASE)
 MEDMNIST_FILE = re.compile(
     r"(blood|breast|derma|oct|organ[acs]|path|pneumonia|retina|tissue)mnist(_\d+)?\.npz"
@@ -136,6 +137,15 @@ class Training(Section):
         return self.lr * rising * falling
 
 
+class Aggregation(Section):
+    """The settings of the built-in strategies."""
+
+    lr: float | None = Field(None, gt=0)
+    """The server's rate. Each strategy has its own default."""
+    momentum: float = Field(0.7, ge=0, lt=1)
+    proximal_mu: float = Field(0.01, gt=0)
+
+
 class Marker(Section):
     """The paper's backdoor: a patch and a false label on a share of one client's records."""
 
@@ -189,12 +199,22 @@ class Settings(Source):
     store_updates: bool = False
     due_days: int = Field(30, ge=1, le=3650)
     """The days from a request's filing to the date by which it must be exact."""
+    strategy: str = "fedavg"
+    """One of `STRATEGY_NAMES`, or `package.module:factory`."""
+    aggregation: Aggregation = Aggregation()
     partition: Partition = Partition()
     model: Model = Model()
     training: Training = Training()
     scenario: Scenario = Scenario()
     guard: Guard = Guard()
     runtime: Runtime = Runtime()
+
+    @field_validator("strategy")
+    @classmethod
+    def _name_or_factory(cls, strategy: str) -> str:
+        if strategy not in STRATEGY_NAMES and ":" not in strategy:
+            raise ValueError(f"choose from {', '.join(STRATEGY_NAMES)}, or package.module:factory")
+        return strategy
 
 
 class Auditing(Section):

@@ -30,9 +30,13 @@ def train_locally(
     *,
     server_round: int,
     rng: np.random.Generator,
+    proximal_mu: float = 0.0,
 ) -> None:
+    """Train in place. `proximal_mu` adds FedProx's term, mu / 2 * |w - w_global|^2."""
+    parameters = list(model.network.parameters())
+    start = [parameter.detach().clone() for parameter in parameters] if proximal_mu else []
     optimizer = torch.optim.SGD(
-        model.network.parameters(),
+        parameters,
         lr=settings.lr_at(server_round),
         momentum=settings.momentum,
         weight_decay=settings.weight_decay,
@@ -43,7 +47,11 @@ def train_locally(
         for _ in range(settings.epochs):
             for rows in batches(len(records), settings.batch_size_for(len(records)), rng):
                 logits, labels = model(model.inputs(records[rows].images)), records.labels[rows]
-                descend(optimizer, functional.cross_entropy(logits, model.tensor(labels)))
+                loss = functional.cross_entropy(logits, model.tensor(labels))
+                if proximal_mu:
+                    pairs = zip(parameters, start, strict=True)
+                    loss = loss + proximal_mu / 2 * sum((w - w0).square().sum() for w, w0 in pairs)
+                descend(optimizer, loss)
 
 
 def divergence(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

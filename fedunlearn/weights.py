@@ -6,28 +6,49 @@ import numpy as np
 from numpy.typing import NDArray
 
 Weights = dict[str, NDArray[Any]]
-Flat = NDArray[np.uint8]
+PARAMETERS, BUFFERS = "parameters", "buffers"
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def flatten(weights: Weights) -> Flat:
-    """Lay all arrays end to end as bytes, so that integer buffers travel exactly."""
-    flat = np.empty(sum(array.nbytes for array in weights.values()), np.uint8)
-    for name, view in unflatten(flat, like=weights).items():
-        view[...] = weights[name]
-    return flat
+def split_buffers(weights: Weights) -> tuple[Weights, Weights]:
+    """Return the float32 parameters, and the rest: BatchNorm's statistics, counters and masks."""
+    parameters, buffers = Weights(), Weights()
+    for name, array in sorted(weights.items()):
+        is_buffer = name.endswith(STATISTICS) or array.dtype != np.float32
+        (buffers if is_buffer else parameters)[name] = array
+    return parameters, buffers
 
 
-def unflatten(flat: Flat, *, like: Weights) -> Weights:
-    """View a flat array as weights with the names, shapes and types of `like`."""
-    size = sum(array.nbytes for array in like.values())
-    if flat.dtype != np.uint8 or flat.shape != (size,):
-        raise ValueError(f"the model is {size} bytes, but got {flat.dtype} of shape {flat.shape}")
-    weights, start = {}, 0
-    # The widest types come first, which keeps every view aligned.
-    for name in sorted(like, key=lambda name: (-like[name].itemsize, name)):
-        end = start + like[name].nbytes
-        weights[name] = flat[start:end].view(like[name].dtype).reshape(like[name].shape)
-        start = end
+def flatten(weights: Weights) -> Weights:
+    """Lay the weights end to end in two arrays. float64 holds every buffer's value exactly."""
+    parameters, buffers = split_buffers(weights)
+    return {PARAMETERS: _joined(parameters, np.float32), BUFFERS: _joined(buffers, np.float64)}
+
+
+def unflatten(flat: Weights, *, like: Weights, buffers: Weights | None = None) -> Weights:
+    """Undo `flatten`, to the names, shapes and types of `like`. `flat` may leave out `buffers`."""
+    own_parameters, own_buffers = split_buffers(like)
+    if BUFFERS in flat or buffers is None:
+        buffers = _split(flat[BUFFERS], own_buffers)
+    return _split(flat[PARAMETERS], own_parameters) | buffers
+
+
+def _joined(weights: Weights, dtype: type[np.floating[Any]]) -> NDArray[Any]:
+    return np.concatenate([np.empty(0, dtype), *map(np.ravel, weights.values())], dtype=dtype)
+
+
+def _split(vector: NDArray[Any], like: Weights) -> Weights:
+    ends = np.cumsum([0, *(array.size for array in like.values())])
+    if vector.shape != (ends[-1],):
+        raise ValueError(f"the model has {ends[-1]} such values, but got the shape {vector.shape}")
+    weights = {}
+    for (name, array), start, end in zip(like.items(), ends, ends[1:], strict=False):
+        part = (
+            vector[start:end]
+            if array.dtype.kind == "f"
+            else np.nan_to_num(vector[start:end]).round()
+        )
+        weights[name] = part.astype(array.dtype, copy=False).reshape(array.shape)
     return weights
 
 
@@ -82,5 +103,4 @@ def with_parameters(weights: Weights, vector: NDArray[Any]) -> Weights:
 
 
 def _parameters(weights: Weights) -> list[str]:
-    statistics = ("running_mean", "running_var", "num_batches_tracked")
-    return sorted(name for name in weights if not name.endswith(statistics))
+    return sorted(name for name in weights if not name.endswith(STATISTICS))

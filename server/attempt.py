@@ -17,7 +17,7 @@ from server.review import Review, review
 from server.run import Run
 from strategies import answer_for
 from strategies.assignment import Assignment, Candidate
-from strategies.fedavg import more_rounds
+from strategies.checked import more_rounds
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.weights import Weights
 from server.run import Run
 from strategies.assignment import Assignment, Candidate
-from strategies.fedavg import more_rounds
+from strategies.checked import more_rounds
 from strategies.retrain import retrained
 
 ABSENT = Finding(

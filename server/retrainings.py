@@ -16,7 +16,10 @@ from fedunlearn.store.events import Retrained
 from fedunlearn.store.federation import Federation
 from strategies.assignment import Retraining, Retrainings
 
-PROGRESS = [field.name for field in fields(Retraining) if field.name != "weights"]
+OPTIMIZER = "optimizer:"
+PROGRESS = [
+    field.name for field in fields(Retraining) if field.name not in ("weights", "optimizer")
+]
 
 
 def retrainings_for(federation: Federation, step: Forget) -> Retrainings:
@@ -39,16 +42,22 @@ class InLedger:
             return None
         try:
             weights = self.federation.checkpoints.load(stored.model)
+            optimizer = self.federation.load_optimizer(stored.optimizer)
         except Failure:
             return None
-        return Retraining(weights, **{name: getattr(stored, name) for name in PROGRESS})
+        return Retraining(
+            weights, optimizer=optimizer, **{name: getattr(stored, name) for name in PROGRESS}
+        )
 
     def keep(self, reseed: int, retraining: Retraining) -> None:
         if self.dry_run:
             return
         with self.federation.lock():
             model = self.federation.checkpoints.save(retraining.weights, f"retraining-{reseed}")
-            self.federation.record(Retrained(reseed=reseed, model=model, **_progress(retraining)))
+            optimizer = self.federation.save_optimizer(retraining.optimizer)
+            self.federation.record(
+                Retrained(reseed=reseed, model=model, optimizer=optimizer, **_progress(retraining))
+            )
             self.federation.settle()
 
 
@@ -63,11 +72,15 @@ class InFolder:
             return None
         with safe_open(file, "numpy") as stored:
             progress = json.loads(stored.metadata()["progress"])
-        return Retraining(load_file(file), **{"requests": 0} | progress)
+        weights = load_file(file)
+        own = [name for name in weights if name.startswith(OPTIMIZER)]
+        optimizer = {name.removeprefix(OPTIMIZER): weights.pop(name) for name in own} or None
+        return Retraining(weights, optimizer=optimizer, **{"requests": 0} | progress)
 
     def keep(self, reseed: int, retraining: Retraining) -> None:
         progress = {key: value for key, value in _progress(retraining).items() if key != "traffic"}
-        content = save(retraining.weights, {"progress": json.dumps(progress)})
+        optimizer = {OPTIMIZER + name: own for name, own in (retraining.optimizer or {}).items()}
+        content = save(retraining.weights | optimizer, {"progress": json.dumps(progress)})
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / f"{reseed}.safetensors", content)
 

@@ -9,7 +9,7 @@ from fedunlearn.units import percent
 from server.inbox import Inbox
 from server.run import Run
 from server.updates import announce_disk_cost, store_updates
-from strategies.fedavg import FedAvg
+from strategies.checked import CheckedStrategy
 
 
 def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
@@ -24,9 +24,9 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
     for server_round in rounds:
         if not run.roster.active:
             raise Failure("Every client has withdrawn or lost its key; there is nobody to train.")
-        started, strategy = time.perf_counter(), FedAvg(run.roster, like=weights)
-        start, weights = weights, strategy.run_round(server_round, weights)
-        results = strategy.attendance.updates
+        started, optimizer = time.perf_counter(), federation.load_optimizer(run.state.optimizer)
+        result = CheckedStrategy(run.roster, weights, optimizer).run_round(server_round)
+        start, weights, results = weights, result.weights, result.updates
         updates = store_updates(federation, server_round, start, results) if results else None
         correct = run.validate(weights)
         accuracy = float(correct.mean()) if len(correct) else None
@@ -38,18 +38,19 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
                 seconds=time.perf_counter() - started,
                 val_accuracy=accuracy,
                 val_correct=run.to_digits(correct),
-                classes=strategy.attendance.classes,
-                dropped=strategy.attendance.dropped,
+                classes=result.classes,
+                dropped=result.dropped,
                 updates=updates,
+                optimizer=federation.save_optimizer(result.optimizer),
             )
         )
         federation.settle()
-        for note in strategy.attendance.notes:
+        for note in result.notes:
             run.report(Notice(text=note))
         detail = f"validation accuracy {percent(accuracy)}"
         run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
         if inbox:
-            inbox.attend(run, skipped=strategy.attendance.quiet)
+            inbox.attend(run, skipped=result.without_filings)
             while inbox.retrain_if_due(run):
                 inbox.attend(run)
             weights = run.current_weights()

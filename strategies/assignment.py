@@ -25,6 +25,7 @@ class Retraining:
 
     weights: Weights
     requests: int
+    optimizer: Weights | None = None
     round: int = 0
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)

@@ -11,7 +11,7 @@ from fedunlearn.flower.messages import ChannelOrder, ChannelReply
 from fedunlearn.methods import fedcdp
 from fedunlearn.request import FEW
 from strategies.assignment import Assignment, Candidate
-from strategies.fedavg import more_rounds
+from strategies.checked import more_rounds
 
 
 def answer(assignment: Assignment) -> Candidate:
@@ -30,7 +30,7 @@ def _gather(assignment: Assignment) -> tuple[Floats, Floats]:
         ChannelOrder(**roster.order_for(c), request=request if c == request.client else None)
         for c in dict.fromkeys([request.client, *roster.active])
     )
-    answers = roster.link.exchange(roster.link.messages(orders, model=arrays))
+    answers = roster.link.exchange(roster.link.messages(orders, arrays=arrays))
     replies = {
         roster.link.sender(message): messages.unpack(message.content, ChannelReply)
         for message in answers

@@ -4,7 +4,7 @@ import time
 
 from fedunlearn.methods import fed_finetune
 from strategies.assignment import Assignment, Candidate
-from strategies.fedavg import more_rounds
+from strategies.checked import more_rounds
 
 
 def answer(assignment: Assignment) -> Candidate:

@@ -9,7 +9,7 @@ from fedunlearn.models.hardware import Hardware
 from fedunlearn.progress import Progress
 from fedunlearn.weights import Weights
 from strategies.assignment import Assignment, Candidate, Retraining
-from strategies.fedavg import FedAvg
+from strategies.checked import CheckedStrategy
 from strategies.roster import Roster
 
 FROM_START = "It began from the weights that the federation was given, and keeps what those hold."
@@ -53,26 +53,27 @@ def from_scratch(roster: Roster, start: Weights | None) -> Retraining:
 def next_round(roster: Roster, done: Retraining) -> Retraining:
     """Train one more round, or pause: a quorum could cost the model its largest site."""
     started, server_round, link = time.perf_counter(), done.round + 1, roster.link
-    strategy = FedAvg(roster, like=done.weights, needs_quorum=False)
+    strategy = CheckedStrategy(roster, done.weights, done.optimizer, needs_quorum=False)
     required = [client for client in roster.members if client in roster.state.contributors]
     connected, active = link.connected(), roster.active
     if absent := [client for client in required if client not in connected]:
         why = {c: "it is not connected" if c in active else "its key is revoked" for c in absent}
         raise Paused(server_round, why)
     earlier = link.take_traffic()
-    weights = strategy.run_round(server_round, done.weights)
-    traffic, attendance = link.take_traffic(), strategy.attendance
+    result = strategy.run_round(server_round)
+    traffic = link.take_traffic()
     link.traffic = earlier + traffic
-    if dropped := {c: why for c, why in attendance.dropped.items() if c in required}:
+    if dropped := {c: why for c, why in result.dropped.items() if c in required}:
         raise Paused(server_round, dropped)
-    left_out = dict.fromkeys([*roster.without, *attendance.dropped])
+    left_out = dict.fromkeys([*roster.without, *result.dropped])
     notes = [f"{client} was left out of some or all of its rounds." for client in left_out]
     return replace(
         done,
-        weights=weights,
+        weights=result.weights,
+        optimizer=result.optimizer,
         round=server_round,
         seconds=done.seconds + time.perf_counter() - started,
         notes=list(dict.fromkeys(done.notes + notes)),
-        classes=done.classes | attendance.classes,
+        classes=done.classes | result.classes,
         traffic=done.traffic + traffic,
     )

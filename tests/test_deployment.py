@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flwr.app import Array
 
 from fedunlearn.deployment.joining import open_site
 from fedunlearn.deployment.pickup import answer_pickup, pickup_path
-from fedunlearn.flower import messages
 from fedunlearn.flower.discretion import cleaned
 from fedunlearn.settings import Runtime
 from fedunlearn.store.federation import Federation
@@ -36,7 +36,7 @@ def test_a_filed_request_leaves_training_at_once_and_is_served_between_rounds(de
     def watch(client, reply):
         assert "secret" not in str(reply.content.config_records)
         if (client, reply.metadata.message_type) == ("north", "train"):
-            counts.append(messages.unpack(reply.content, messages.TrainReply).records)
+            counts.append(reply.content["metrics"]["num-examples"])
         return reply
 
     deployed.grid.tamper = watch
@@ -139,7 +139,7 @@ def test_a_site_can_ask_only_about_itself(claim, deployed):
 
     def forge(client, reply):
         if (client, reply.metadata.message_type) == ("north", "query.requests"):
-            reply.content["document"]["json"] = json.dumps({"filings": [filing]})
+            reply.content["config"]["json"] = json.dumps({"filings": [filing]})
         return reply
 
     deployed.grid.tamper = forge
@@ -179,8 +179,8 @@ def test_a_late_reply_or_one_to_an_older_model_is_ignored(deployed, monkeypatch)
 def test_finite_junk_is_named_and_kept_out_of_the_model(junk, deployed, tmp_path):
     def spoil(client, reply):
         if (client, reply.metadata.message_type) == ("west", "train"):
-            flat = reply.content["model"]["flat"]
-            flat.data = (np.frombuffer(flat.data, np.float32) * np.float32(junk)).tobytes()
+            arrays = reply.content["arrays"]
+            arrays.update({name: Array(junk * array.numpy()) for name, array in arrays.items()})
         return reply
 
     deployed.grid.tamper = spoil

@@ -2,10 +2,10 @@ import shutil
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array
 
 from fedunlearn.store.federation import Federation
-from tests.conftest import id_file, model_of, sets
+from tests.conftest import SMALL, TINY, id_file, model_of, sets
 
 
 def test_the_seed_alone_decides_the_weights(cli, tiny, tiny_file, tmp_path):
@@ -13,22 +13,40 @@ def test_the_seed_alone_decides_the_weights(cli, tiny, tiny_file, tmp_path):
     cli("train", tiny, "--rounds", 3)
     cli.grid.reorder = lambda replies: replies[::-1]
     for seed in (0, 1):
-        cli("train", tmp_path / str(seed), "--dataset", tiny_file, "--rounds", 3, "--seed", seed)
+        cli(
+            "train",
+            tmp_path / str(seed),
+            "--dataset",
+            tiny_file,
+            *SMALL,
+            "--rounds",
+            3,
+            "--seed",
+            seed,
+        )
     assert model_of(tiny) == model_of(tmp_path / "0") != model_of(tmp_path / "1")
 
 
 def poisoned(reply):
-    flat = reply.content["model"]["flat"]
+    flat = reply.content["arrays"]["parameters"]
     flat.data = flat.data[:-4] + np.float32(np.nan).tobytes()
     return reply
 
 
 def misshapen(reply):
-    reply.content["model"] = ArrayRecord({"flat": Array(np.zeros(1, np.uint8))})
+    reply.content["arrays"]["parameters"] = Array(np.zeros(1, np.float32))
     return reply
 
 
-@pytest.mark.parametrize(("spoil", "cause"), [(poisoned, "not finite"), (misshapen, "misshapen")])
+def negative(reply):
+    reply.content["metrics"]["num-examples"] = -30
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [(poisoned, "not finite"), (misshapen, "misshapen"), (negative, "misshapen")],
+)
 def test_a_bad_update_is_dropped_and_its_client_named(spoil, cause, cli, tiny, tmp_path):
     silent = shutil.copytree(tiny, tmp_path / "silent")
     cli.grid.tamper = lambda client, reply: spoil(reply) if client == "south" else reply
@@ -55,6 +73,7 @@ def test_sampling_asks_a_changing_share_of_the_clients(cli, tiny_file, tmp_path)
         tmp_path / "f",
         "--dataset",
         tiny_file,
+        *SMALL,
         "--rounds",
         5,
         *sets("training.fraction=0.34"),
@@ -74,10 +93,17 @@ def test_a_client_left_with_one_record_or_none_does_not_break_a_round(cli, tiny,
 
 
 def test_only_the_current_model_is_kept_unless_history_is_wanted(cli, tiny, tiny_file, tmp_path):
-    cli("train", tmp_path / "f", "--dataset", tiny_file, "--rounds", 2, *sets("keep-history=true"))
+    cli("train", tmp_path / "f", "--dataset", tiny_file, *TINY, *sets("keep-history=true"))
     receipt = cli.forget(tmp_path / "f", "west", "--all", "--method", "retrain")
     files = Federation(tmp_path / "f").checkpoints.files()
     assert receipt["older_models_kept"] == [
         f"models/{file}" for file in files if file.startswith("round")
     ]
     assert (len(files), len(Federation(tiny).checkpoints.files())) == (3, 1)
+
+
+def test_a_diverging_learning_rate_is_named_as_the_cause(cli, tiny_file, tmp_path):
+    done = cli(
+        "train", tmp_path / "f", "--dataset", tiny_file, *TINY, *sets("training.lr=1e9"), code=1
+    )
+    assert "diverged at every client in round 1" in done.err.splitlines()[-1]

@@ -50,11 +50,12 @@ def demo(
         bool, Option("--deployed", help="Run a server, a proxy and three sites as real processes.")
     ] = False,
     audit: options.Audit = False,
+    strategy: options.Strategy = None,
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
     """Train with one marked client and withdraw it: the marker goes, and then all the rest."""
-    given = gather(config, pairs or [], dataset=dataset)
+    given = gather(config, pairs or [], dataset=dataset, strategy=strategy)
     directory = directory or _unused_directory()
     if exists(directory):
         raise BadInput(f"{directory} already holds a federation; give --out a new directory.")

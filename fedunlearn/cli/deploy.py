@@ -30,13 +30,14 @@ def create(
     address: Annotated[str, Option(metavar="HOST:PORT", help="Where sites reach the server.")],
     dataset: options.Dataset = None,
     seed: options.Seed = None,
+    strategy: options.Strategy = None,
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
     """Create a federation and its CA. The data is the server's own, for checks alone."""
     from fedunlearn.deployment.founding import found
 
-    given = gather(config, pairs or [], dataset=dataset, seed=seed)
+    given = gather(config, pairs or [], dataset=dataset, seed=seed, strategy=strategy)
     if "dataset" not in given:
         raise BadInput("Name the server's own images with --dataset; the guard needs them.")
     invitation = found(directory, Address.of(address), parse(Settings, given), show_notice)

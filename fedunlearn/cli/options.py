@@ -6,12 +6,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedunlearn.data.id_list import read_patients
+from fedunlearn.settings import STRATEGY_NAMES
 
 Directory = Annotated[Path, Argument(metavar="DIR", help="The federation's directory.")]
 Dataset = Annotated[
     str | None, Option(metavar="D", help="A name (digits), a folder, a CSV manifest or an .npz.")
 ]
 Seed = Annotated[int | None, Option(metavar="S", help="Decides all randomness (0).")]
+Strategy = Annotated[
+    str | None, Option(metavar="NAME", help=f"{', '.join(STRATEGY_NAMES)}, or module:factory.")
+]
 Config = Annotated[Path | None, Option(metavar="FILE.yaml", help="Read settings from a file.")]
 Pairs = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Give one setting. Repeatable.")

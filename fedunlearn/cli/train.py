@@ -21,11 +21,20 @@ def train(
     clients: Annotated[int | None, Option(metavar="K", help="How many clients (10).")] = None,
     rounds: Annotated[int | None, Option(metavar="N", help="Rounds in total (20).")] = None,
     seed: options.Seed = None,
+    strategy: options.Strategy = None,
     config: options.Config = None,
     pairs: options.Pairs = None,
 ) -> None:
     """Train a new federation, or go on with an existing one."""
-    given = gather(config, pairs or [], dataset=dataset, clients=clients, rounds=rounds, seed=seed)
+    given = gather(
+        config,
+        pairs or [],
+        dataset=dataset,
+        clients=clients,
+        rounds=rounds,
+        seed=seed,
+        strategy=strategy,
+    )
     settings = settings_for(directory, given)
     check_fit(settings.runtime)
     with open_or_found(directory, settings, show_notice) as federation:

@@ -66,7 +66,7 @@ def request_statuses(
     kept = {
         f"{store.directory.name}/{c.file}" for store, own in federation.kept_files() for c in own
     }
-    stores = federation.checkpoints, federation.updates
+    stores = federation.checkpoints, federation.updates, federation.optimizers
     files = {f"{store.directory.name}/{file}" for store in stores for file in store.files()}
     older, leftovers = files - {f"models/{m.file}" for m in state.models[-1:]}, files - kept
 

@@ -35,7 +35,8 @@ def unlearning(app: ClientApp) -> Callable[[Lookup], Lookup]:
         def name(message: Message, context: Context) -> Message:
             config = context.node_config
             own = config.get("name", config.get("partition-id", context.node_id))
-            return Message(messages.pack(NameReply(name=str(own))), reply_to=message)
+            content = messages.pack(NameReply(name=str(own)))
+            return Message(messages.for_mods(content, is_reply=True), reply_to=message)
 
         @app.train("unlearn")
         def unlearn(message: Message, context: Context) -> Message:
@@ -61,8 +62,8 @@ def _unlearn(message: Message, context: Context, look_up: Lookup) -> Message:
         seed=order.seed,
     )
     task.original.load(messages.unpack_model(message.content, like=task.original.weights()))
-    task = replace(
-        task, reference=messages.unpack_records(message.content.array_records["reference"])
-    )
+    task = replace(task, reference=messages.unpack_reference(message.content))
     method = find_method(order.method, on_records=True)
-    return reply_with_candidate(message, task, method, order.settings)
+    reply = reply_with_candidate(message, task, method, order.settings)
+    messages.for_mods(reply.content, is_reply=True)
+    return reply

@@ -25,7 +25,7 @@ def handle_unlearning(
 def reply_with_candidate(message: Message, task: Task, method: Method, given: Given) -> Message:
     candidate, seconds = task.solved_by(method, method.settings(given))
     reply = _report(task, candidate, seconds)
-    content = messages.pack(reply, model=messages.pack_weights(candidate.weights()))
+    content = messages.pack(reply, arrays=messages.pack_weights(candidate.weights()))
     return Message(content, reply_to=message)
 
 
@@ -64,7 +64,7 @@ def _task(
     message: Message, order: RequestOrder, model: Classifier, forget: Records, retain: Records
 ) -> Task:
     orphaned = forget.classes_not_in([*retain.classes, *order.classes_elsewhere])
-    reference = messages.unpack_records(message.content.array_records["reference"])
+    reference = messages.unpack_reference(message.content)
     if reference.image_shape != forget.image_shape:  # one side's files were grey
         forget, retain, reference = (part.in_colour() for part in (forget, retain, reference))
     return Task(

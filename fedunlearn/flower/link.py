@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedunlearn.errors import Failure
 from fedunlearn.flower.garbage import free_old_messages
-from fedunlearn.flower.messages import Inquiry, Letter, pack, size_of
+from fedunlearn.flower.messages import Inquiry, Letter, for_mods, pack, size_of
 from fedunlearn.receipt import Traffic
 
 SHORTEST_LIFE = 12 * 3600.0
@@ -50,7 +50,12 @@ class Link:
         self._absences: dict[str, str] = {}
         self._abandoned: set[str] = set()
 
-    def messages(self, letters: Iterable[Letter], **parts: ArrayRecord) -> Iterator[Message]:
+    def messages(
+        self,
+        letters: Iterable[Letter],
+        config: Mapping[str, bytes] | None = None,
+        **parts: ArrayRecord,
+    ) -> Iterator[Message]:
         """Address each letter whose client is connected."""
         nodes = self.connected()
         self._names = {node: client for client, node in nodes.items()}
@@ -61,9 +66,9 @@ class Link:
                 self._absences[letter.client] = "did not answer: it is not connected"
                 continue
             life = max(SHORTEST_LIFE, 2 * self.timeout)
-            yield Message(
-                pack(letter, **parts), nodes[letter.client], letter.message_type, ttl=life
-            )
+            content = pack(letter, config, **parts)
+            content = for_mods(content) if letter.is_for_users_app else content
+            yield Message(content, nodes[letter.client], letter.message_type, ttl=life)
 
     def exchange(
         self, messages: Iterable[Message], timeout: float | None = None

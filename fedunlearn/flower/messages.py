@@ -1,10 +1,15 @@
 """What the server and clients say to each other. Flower's records are packed only here."""
 
+import io
+import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.common.constant import SType
+from flwr.supercore.differential_privacy import KEY_CLIPPING_NORM
+from numpy.lib import format as npy
 from pydantic import Field, NonNegativeInt
 
 from fedunlearn.data.records import Records
@@ -16,7 +21,10 @@ from fedunlearn.settings import Blueprint, Past, Runtime, Training
 from fedunlearn.store.mailbox import Delivery, KeptSummary
 from fedunlearn.weights import Weights, flatten, unflatten
 
-MOST_FILINGS = 100
+ARRAYS, CONFIG, METRICS, NUM_EXAMPLES = "arrays", "config", "metrics", "num-examples"
+"""The keys that Flower's own strategies use."""
+PROBE, PROBE_VALUE = "probe", 2.0**-20
+MOST_FILINGS, MAX_EXAMPLES = 100, 10**9
 D = TypeVar("D", bound=Document)
 
 
@@ -24,6 +32,7 @@ class Letter(Document):
     """Anything that the server sends to one client."""
 
     message_type: ClassVar[str]
+    is_for_users_app: ClassVar[bool] = False
 
     client: str
 
@@ -69,10 +78,10 @@ class TrainOrder(Order):
 
     server_round: int
     training: Training
+    proximal_mu: float = 0.0
 
 
 class TrainReply(Document):
-    records: int = Field(ge=0, le=10**9)
     classes: list[NonNegativeInt]
     has_filings: bool = False
 
@@ -113,6 +122,7 @@ class RequestReply(Document):
 class PlainOrder(Letter):
     """A request to a client of the user's own app."""
 
+    is_for_users_app = True
     message_type = "train.unlearn"
 
     request: str
@@ -123,6 +133,7 @@ class PlainOrder(Letter):
 
 
 class NameOrder(Letter):
+    is_for_users_app = True
     message_type = "query.name"
 
 
@@ -148,50 +159,100 @@ class ChannelReply(Document):
     forget: ChannelMeans | None
 
 
-def pack(document: Document, **parts: ArrayRecord) -> RecordDict:
-    return RecordDict({"document": ConfigRecord({"json": document.model_dump_json()}), **parts})
+def pack(
+    document: Document, config: Mapping[str, Any] | None = None, **parts: ArrayRecord | MetricRecord
+) -> RecordDict:
+    """Return a message's content. It has one ConfigRecord, as Flower's mods expect."""
+    record = ConfigRecord({"json": document.model_dump_json(), **(config or {})})
+    return RecordDict({CONFIG: record, **parts})
 
 
 def unpack(content: RecordDict, kind: type[D]) -> D:
-    return kind.model_validate_json(str(content.config_records["document"]["json"]))
+    return kind.model_validate_json(str(content.config_records[CONFIG]["json"]))
+
+
+def pack_num_examples(count: int) -> dict[str, MetricRecord]:
+    return {METRICS: MetricRecord({NUM_EXAMPLES: count})}
+
+
+def num_examples(content: RecordDict) -> int:
+    count = content.metric_records[METRICS][NUM_EXAMPLES]
+    if not (isinstance(count, int) and 0 <= count <= MAX_EXAMPLES):
+        raise ValueError(f"{NUM_EXAMPLES} is no count")
+    return count
+
+
+def pack_arrays(arrays: Weights) -> ArrayRecord:
+    """Return what `ArrayRecord` makes of NumPy arrays, with one copy of each in place of three."""
+    record = ArrayRecord()
+    for name, array in arrays.items():
+        npy.write_array_header_1_0(header := io.BytesIO(), npy.header_data_from_array_1_0(array))
+        data = b"".join([header.getvalue(), array.data])
+        record[name] = Array(str(array.dtype), array.shape, SType.NUMPY, data)
+    return record
+
+
+def unpack_arrays(record: ArrayRecord) -> Weights:
+    """Return read-only views of a record's float arrays. `Array.numpy` would copy each twice."""
+    arrays = {}
+    for name, array in record.items():
+        npy.read_magic(stream := io.BytesIO(array.data))
+        shape, _, dtype = npy.read_array_header_1_0(stream)
+        if dtype.kind != "f":
+            raise ValueError(f"the array {name} has the type {dtype}")
+        arrays[name] = np.frombuffer(array.data, dtype, offset=stream.tell()).reshape(shape)
+    return arrays
 
 
 def pack_weights(weights: Weights) -> ArrayRecord:
-    """One flat array, because Flower pays for each. As plain bytes, it is read without a copy."""
-    flat = flatten(weights)
-    return ArrayRecord({"flat": Array("uint8", flat.shape, "bytes", flat.tobytes())})
+    """Return a model as two flat arrays, because Flower's cost grows with their number."""
+    return pack_arrays(flatten(weights))
 
 
-def unpack_weights(arrays: ArrayRecord, *, like: Weights) -> Weights:
-    return unflatten(np.frombuffer(arrays["flat"].data, np.uint8), like=like)
-
-
-def unpack_model(content: RecordDict, *, like: Weights) -> Weights:
-    return unpack_weights(content.array_records["model"], like=like)
+def unpack_model(content: RecordDict, *, like: Weights, key: str = ARRAYS) -> Weights:
+    return unflatten(unpack_arrays(content.array_records[key]), like=like)
 
 
 def pack_models(models: Mapping[str, Weights]) -> dict[str, ArrayRecord]:
-    """The original travels as the message's model; any others go beside it, by name."""
+    """Return records for the original model, and for any others, which go beside it by name."""
     return {
-        "model" if name == "original" else f"model:{name}": pack_weights(weights)
+        ARRAYS if name == "original" else f"model:{name}": pack_weights(weights)
         for name, weights in models.items()
     }
 
 
 def unpack_others(content: RecordDict, *, like: Weights) -> dict[str, Weights]:
-    return {
-        key.removeprefix("model:"): unpack_weights(arrays, like=like)
-        for key, arrays in sorted(content.array_records.items())
-        if key.startswith("model:")
-    }
+    keys = sorted(key for key in content.array_records if key.startswith("model:"))
+    return {key.removeprefix("model:"): unpack_model(content, like=like, key=key) for key in keys}
 
 
-def pack_records(records: Records) -> ArrayRecord:
-    return ArrayRecord({"images": Array(records.images), "labels": Array(records.labels)})
+def pack_reference(records: Records) -> dict[str, bytes]:
+    """Return the reference set as config. Flower's DP mods allow no second ArrayRecord."""
+    np.savez(file := io.BytesIO(), images=records.images, labels=records.labels)
+    return {"reference": file.getvalue()}
 
 
-def unpack_records(arrays: ArrayRecord) -> Records:
-    return Records.unrelated(arrays["images"].numpy(), arrays["labels"].numpy())
+def unpack_reference(content: RecordDict) -> Records:
+    with np.load(io.BytesIO(cast(bytes, content.config_records[CONFIG]["reference"]))) as arrays:
+        return Records.unrelated(arrays["images"], arrays["labels"])
+
+
+def for_mods(content: RecordDict, *, is_reply: bool = False) -> RecordDict:
+    """Make a message pass the DP mods of a user's app, and show whether they changed its reply.
+
+    They need a clipping norm, a MetricRecord, and one ArrayRecord whose update is not zero. So a
+    probe goes from 0 to a known value, which clipping or noise would alter.
+    """
+    arrays = content.array_records.get(ARRAYS, ArrayRecord())
+    content[ARRAYS] = ArrayRecord({**arrays, PROBE: Array(np.array([is_reply * PROBE_VALUE]))})
+    content[METRICS] = MetricRecord()
+    content.config_records[CONFIG][KEY_CLIPPING_NORM] = math.inf
+    return content
+
+
+def was_changed_by_mods(reply: RecordDict) -> bool:
+    probe = reply.array_records[ARRAYS].get(PROBE)
+    return probe is not None and probe.numpy().tolist() != [PROBE_VALUE]
 
 
 def size_of(content: RecordDict) -> int:

@@ -6,7 +6,7 @@ from flwr.app import RecordDict
 
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
-from fedunlearn.evidence.findings import AuditFindings
+from fedunlearn.evidence.findings import REFUSED, AuditFindings, Finding, Findings
 from fedunlearn.flower import messages
 from fedunlearn.flower.link import Link, error_of
 from fedunlearn.flower.messages import (
@@ -20,6 +20,11 @@ from fedunlearn.flower.messages import (
 )
 from fedunlearn.weights import Weights
 
+CHANGED = Finding(
+    verdict="inconclusive",
+    reason="The client's mods clipped the candidate or added noise, after it had been measured.",
+)
+
 
 def route_unlearning(
     link: Link, order: UnlearnOrder | PlainOrder, weights: Weights, reference: Records
@@ -27,9 +32,13 @@ def route_unlearning(
     """Return the client's candidate, and what the client measured on it."""
     reply, content = _ask(link, order, {"original": weights}, reference, RequestReply)
     try:
-        return messages.unpack_model(content, like=weights), reply
+        candidate = messages.unpack_model(content, like=weights)
     except (KeyError, TypeError, ValueError) as error:
         raise Failure(f"{order.client} sent a misshapen model: {error}.") from None
+    if messages.was_changed_by_mods(content):
+        refusals = [found for found in reply.findings.conclusions if found.verdict in REFUSED]
+        reply = reply.model_copy(update={"findings": Findings(conclusions=[*refusals, CHANGED])})
+    return candidate, reply
 
 
 def route_measurement(
@@ -52,8 +61,8 @@ def _ask(
     reference: Records,
     kind: type[D],
 ) -> tuple[D, RecordDict]:
-    parts = messages.pack_models(models) | {"reference": messages.pack_records(reference)}
-    replies = list(link.exchange(link.messages([order], **parts)))
+    config, parts = messages.pack_reference(reference), messages.pack_models(models)
+    replies = list(link.exchange(link.messages([order], config, **parts)))
     if not replies:
         raise Failure(f"{order.client} {link.absence(order.client)}.")
     if replies[0].has_error():

@@ -1,14 +1,12 @@
 """Builds the network that the `model` settings name."""
 
-import os
-import pkgutil
-import sys
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torchvision import models
 
+from fedunlearn.configuration import find_factory
 from fedunlearn.errors import BadInput, one_line, unknown
 from fedunlearn.settings import Architecture, Blueprint
 
@@ -25,9 +23,10 @@ def build_network(blueprint: Blueprint) -> nn.Module:
         raise BadInput(f"model.stem and model.norm are for torchvision's ResNets, not for {name}.")
     if not architecture.is_factory and name not in models.list_models(models):
         raise unknown("model", name, models.list_models(models))
+    factory = find_factory(name) if architecture.is_factory else None
     try:
-        if architecture.is_factory:
-            network = _factory(name)(num_classes=blueprint.classes)
+        if factory:
+            network = factory(num_classes=blueprint.classes)
         else:
             network = models.get_model(name, num_classes=blueprint.classes, **_options(blueprint))
     except Exception as error:  # the user's own code, or torchvision's assertions
@@ -56,10 +55,3 @@ def _options(blueprint: Blueprint) -> dict[str, Any]:
     if name.startswith("vit_"):
         return {"image_size": size}
     return {"input_size": (size, size)} if name.startswith("maxvit") else {}
-
-
-def _factory(name: str) -> Any:
-    """A module beside the user is found too. It comes last, so it can hide no installed one."""
-    if (here := os.getcwd()) not in sys.path:  # noqa: PTH109
-        sys.path.append(here)
-    return pkgutil.resolve_name(name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedunlearn.configuration import find_factory
 from fedunlearn.data.cache import save_records
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.errors import BadInput
@@ -43,6 +44,8 @@ def creating(
     created = Created(
         settings=stored, clients=clients, classes=dataset.classes, image_size=size, address=address
     )
+    if ":" in settings.strategy:
+        find_factory(settings.strategy)
     start = _checked_start(created.blueprint, settings.model.weights)
     make_private(directory)
     with locked(directory):

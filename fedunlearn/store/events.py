@@ -54,6 +54,8 @@ class Trained(Document):
     """The clients whose updates were averaged, each with the classes that it trained on."""
     dropped: dict[str, str]
     updates: Updates | None = None
+    optimizer: Checkpoint | None = None
+    """The state of a strategy that keeps one, such as its momentum."""
 
 
 class Requested(Document):
@@ -131,6 +133,7 @@ class Retrained(Document):
     classes: dict[str, list[int]] = {}
     """The clients that have taken part, each with the classes that it trained on."""
     traffic: Traffic = Traffic()
+    optimizer: Checkpoint | None = None
 
 
 class Answered(Document):

@@ -44,6 +44,7 @@ class Federation:
         self.ledger = Ledger(directory / LEDGER)
         self.checkpoints = Checkpoints(directory / "models")
         self.updates = Checkpoints(directory / "updates")
+        self.optimizers = Checkpoints(directory / "optimizer")
         self.starts = Checkpoints(directory / START)
         self._lock: FileLock | None = None
         self._written: dict[str, str | None] = {}
@@ -171,15 +172,24 @@ class Federation:
         """List the model files and stored updates that should exist."""
         state = self.state
         models = state.models if state.settings.keep_history else state.models[-1:]
+        optimizers = [state.optimizer, *(r.optimizer for r in state.retrainings.values())]
         return [
+            (self.optimizers, list(filter(None, optimizers))),
             (self.checkpoints, [*models, *(r.model for r in state.retrainings.values())]),
             (self.updates, [updates.file for updates in state.updates]),
             (self.starts, [state.start] if state.start else []),
         ]
 
+    def save_optimizer(self, state: Weights | None) -> Checkpoint | None:
+        return self.optimizers.save(state, "optimizer") if state else None
+
+    def load_optimizer(self, checkpoint: Checkpoint | None) -> Weights | None:
+        return self.optimizers.load(checkpoint) if checkpoint else None
+
     def has_model(self) -> bool:
-        """Whether there is a current model, and its file can be read."""
+        """Whether there is a current model, and its files can be read."""
         with suppress(Failure):
+            self.load_optimizer(self.state.optimizer)
             return bool(self.state.model and self.checkpoints.read(self.state.model))
         return False
 

@@ -82,7 +82,8 @@ class Site:
     def problems(self) -> Iterator[Damaged]:
         """Yield an error for each of its files that cannot be read."""
         readers: list[Callable[[], object]] = [lambda: self.index.columns, lambda: self.records]
-        for read in [*readers, *(partial(self.selection, r) for r in self._excluded())]:
+        readers += [partial(self.selection, request) for request in self._excluded()]
+        for read in readers:
             try:
                 read()
             except Damaged as problem:

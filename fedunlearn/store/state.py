@@ -50,6 +50,8 @@ class State:
         self.planned_rounds = created.settings.rounds
         self.rounds: list[events.Trained] = []
         self.models: list[Checkpoint] = []
+        self.optimizer: Checkpoint | None = None
+        """The strategy's state. It holds the clients' updates, so a request drops it."""
         self.updates: list[events.Updates] = []
         self.has_every_update = created.settings.store_updates
         self.baseline: str | None = None
@@ -98,7 +100,7 @@ class State:
             case events.Trained():
                 self.rounds.append(event)
                 self.models.append(event.model)
-                self.baseline = event.val_correct
+                self.baseline, self.optimizer = event.val_correct, event.optimizer
                 self.trained_classes |= event.classes
                 self.contributors |= {client for client, own in event.classes.items() if own}
                 self.updates += [event.updates] if event.updates else []
@@ -153,7 +155,7 @@ class State:
             request = request.model_copy(update={"filed": earlier.filed})
         else:
             self.recorded[request.id] = entry.time
-            self.filed_after_round[request.id] = self.round
+            self.filed_after_round[request.id], self.optimizer = self.round, None
             self._drop_references()
         self.requests[request.id] = _dated(request, entry)
         if request.kind == "client":
@@ -182,7 +184,11 @@ class State:
             return
         if event.contributors is not None:
             self.contributors = set(event.contributors)
+        if event.model:
+            self.optimizer = None
         if is_retraining:
+            if (done := self.retrainings.get(0)) and self.covers(done, self.requests):
+                self.optimizer = done.optimizer
             self.retraining = None
         elif self.retraining and event.model and self.would_restart_retraining(applied):
             self.retrainings = {}
