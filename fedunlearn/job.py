@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Protocol, Self
 
 from pydantic import Field
 
-from fedunlearn.configuration import Given, dotted, parse, split_off
+from fedunlearn.configuration import Given, dotted, find_factory, parse, split_off
 from fedunlearn.documents import Document
 from fedunlearn.errors import BadInput
 from fedunlearn.methods import DEFAULT, PREFIX, Needs, find_method
 from fedunlearn.request import FEW, Request
 from fedunlearn.settings import Forgetting, Guard, Runtime
+from fedunlearn.store.retrainings import RetrainingStore
 from fedunlearn.store.state import State
+from fedunlearn.weights import Weights
 
 PLACES = {"pool": [Needs.POOLED], "requester": [Needs.POOLED, Needs.REQUESTER]}
 
@@ -55,7 +57,7 @@ class Plan(Document):
 
     def check_place(self, state: State) -> None:
         """Refuse a method that this federation could run for no request."""
-        if self.needs is Needs.POOLED and state.address:
+        if self.needs is Needs.POOLED and not state.mode.has_local_sites:
             raise BadInput(
                 f"{self.method} needs pooled data, and a deployment never pulls images from its "
                 "sites. Run it at the requester with --at requester, or on data that you hold "
@@ -72,12 +74,21 @@ class Plan(Document):
         return step
 
 
-class Keeping(Document):
-    """Where an experiment's dry run leaves its models, outside the federation."""
+class DryRunCache(RetrainingStore, Protocol):
+    """Takes the models of a dry run, which the federation itself does not store."""
 
-    candidate: Path
-    retrainings: Path
-    """A folder that the dry runs of one request share."""
+    def keep_candidate(self, weights: Weights) -> None: ...
+
+
+class CacheSpec(Document):
+    """A `DryRunCache` as it crosses to the server's process."""
+
+    factory: str
+    arguments: dict[str, Path]
+
+    def open(self) -> DryRunCache:
+        cache: DryRunCache = find_factory(self.factory)(**self.arguments)
+        return cache
 
 
 class Forget(Plan):
@@ -85,7 +96,7 @@ class Forget(Plan):
 
     step: Literal["forget"] = "forget"
     requests: Sequence[Request]
-    keeping: Keeping | None = None
+    cache: CacheSpec | None = None
 
     @property
     def request(self) -> Request:

@@ -2,20 +2,20 @@
 
 import time
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 from fedunlearn.flower.messages import MeasureOrder, RequestReply
 from fedunlearn.flower.routing import route_measurement
 from fedunlearn.job import Forget, Plan
-from fedunlearn.methods import find_method
+from fedunlearn.methods import Needs, find_method
 from fedunlearn.progress import Progress
 from fedunlearn.receipt import Audit, Traffic
+from fedunlearn.store.retrainings import LedgerRetrainings
 from fedunlearn.weights import Weights, is_finite
 from server.archive import FederationArchive
 from server.audit import run_audit
-from server.retrainings import retrainings_for
 from server.review import Review, review
 from server.run import Run
-from strategies import answer_for
 from strategies.assignment import Assignment, Candidate
 from strategies.checked import more_rounds
 
@@ -38,6 +38,7 @@ def attempt(run: Run, step: Forget) -> Attempt:
     started, task = time.perf_counter(), f"Forgetting at {step.request.client}"
     run.report(Progress(task=task, done=0, total=1))
     run.link.take_traffic()
+    names = [request.id for request in step.requests]
     assignment = Assignment(
         roster=replace(run.roster, trial=step.request) if step.dry_run else run.roster,
         request=step.request,
@@ -47,7 +48,9 @@ def attempt(run: Run, step: Forget) -> Attempt:
         model=run.model,
         reference=run.federation.split("reference"),
         archive=FederationArchive(run.federation),
-        retrainings=retrainings_for(run.federation, step),
+        retrainings=step.cache.open()
+        if step.cache
+        else LedgerRetrainings(run.federation, names, step.dry_run),
         report=run.report,
     )
     candidate = _candidate(run, assignment, step)
@@ -63,7 +66,10 @@ def attempt(run: Run, step: Forget) -> Attempt:
 
 
 def _candidate(run: Run, assignment: Assignment, step: Forget) -> Candidate:
-    candidate = answer_for(step.method, step.needs)(assignment)
+    module = {Needs.REQUESTER: "requester", Needs.POOLED: "central"}.get(step.needs, step.method)
+    candidate: Candidate = import_module(f"strategies.{module.replace('-', '_')}").answer(
+        assignment
+    )
     if not is_finite(candidate.weights):
         return candidate
     if recovery_rounds := step.options.recovery_rounds:
@@ -76,7 +82,7 @@ def _candidate(run: Run, assignment: Assignment, step: Forget) -> Candidate:
 
 def _measure(run: Run, assignment: Assignment, candidate: Candidate) -> RequestReply | None:
     """Ask the requester to judge a candidate that it did not make."""
-    order = MeasureOrder(**assignment.order)
+    order = assignment.instruction(MeasureOrder)
     with assignment.excusing_the_requester("measured"):
         return route_measurement(
             run.link, order, assignment.weights, candidate.weights, assignment.reference

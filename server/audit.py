@@ -68,7 +68,7 @@ def run_audit(
 def _ask_requester(
     run: Run, assignment: Assignment, models: Mapping[str, Weights]
 ) -> AuditFindings:
-    order = AuditOrder(**assignment.order)
+    order = assignment.instruction(AuditOrder)
     with assignment.excusing_the_requester("audited"):
         return route_audit(run.link, order, models, assignment.reference)
     return AuditFindings(conclusions=[ABSENT], tests={}, metrics={})

@@ -68,8 +68,9 @@ class Inquiries:
 
         def inquiry(client: str) -> Inquiry:
             held = self._held_by(run, client)
-            return Inquiry(
-                **run.roster.order_for(client),
+            return run.roster.instruction(
+                Inquiry,
+                client,
                 delivery=delivery_for(run.federation, client, held.receipts),
                 summary=summary if held.summary != head else None,
                 replaces=held.summary,

@@ -152,12 +152,12 @@ def _next_steps(
     """A deployed site reads these too, so there they name no command."""
     if verdict != "exact":
         so_far = "The model may still hold the data" if applied else "The model was not changed"
-        start, due = state.latest_start(request)[:10], state.due(request)[:10]
+        due = state.due(request)[:10]
         plan = f"To remove the data exactly, run `fedunlearn retrain DIR` by {due}."
-        if state.address:
+        if start := state.latest_start(request):
             plan = (
-                f"The server starts to retrain without the data by {start}, so that the request "
-                f"is exact by {due}. Every site must be connected for that."
+                f"The server starts to retrain without the data by {start[:10]}, so that the "
+                f"request is exact by {due}. Every site must be connected for that."
             )
         yield f"{so_far}. {plan}"
     when = "When this was filed,"

@@ -1,13 +1,10 @@
 """The life of a request at the server: ledger, method, guard, commit, deletion, receipt."""
 
-from safetensors.numpy import save
-
 from fedunlearn.errors import Failure, one_line
 from fedunlearn.evidence.attention import attention
 from fedunlearn.exhibits import exhibits
 from fedunlearn.job import Forget
 from fedunlearn.receipt import Receipt
-from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.events import Answered, Failed, Requested
 from server.attempt import Attempt, attempt
 from server.receipts import covered_by_withdrawal, write_receipts
@@ -24,8 +21,8 @@ class Postponed(Failure):
 def try_out(run: Run, step: Forget) -> list[Receipt]:
     """Return the receipts that a method would earn. Nothing is recorded."""
     made = attempt(run, step)
-    if step.keeping:
-        write_atomically(step.keeping.candidate, save(made.candidate.weights))
+    if step.cache:
+        step.cache.open().keep_candidate(made.candidate.weights)
     return write_receipts(run, step.requests, made)
 
 

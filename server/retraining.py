@@ -11,14 +11,13 @@ from fedunlearn.progress import Progress
 from fedunlearn.receipt import Receipt, Traffic
 from fedunlearn.settings import Forgetting
 from fedunlearn.store.events import RetrainingPaused, RetrainingStarted
+from fedunlearn.store.retrainings import LedgerRetrainings, Retraining
 from fedunlearn.store.state import State
 from server.attempt import Attempt, attempt
 from server.receipts import write_receipts
 from server.requests import commit
-from server.retrainings import InLedger
 from server.review import EXACT, Review
 from server.run import Run
-from strategies.assignment import Retraining
 from strategies.retrain import Paused, candidate_of, from_scratch, next_round
 
 
@@ -51,7 +50,7 @@ def advance(run: Run, step: Forget | None = None) -> list[Receipt] | None:
 
     A deployed server holds no lock during a round, so that the operator can file requests.
     """
-    federation, stored = run.federation, InLedger(run.federation)
+    federation, stored = run.federation, LedgerRetrainings(run.federation)
     if not run.state.retraining:
         _start(run, [])
     assert run.state.retraining is not None

@@ -46,7 +46,9 @@ def review(
     started = time.perf_counter()
     state, reply = run.state, candidate.reply
     # The guard overlooks a class that leaves, so the requester's word is not enough for that.
-    taught = set(assignment.order["classes_elsewhere"]) - set(assignment.roster.retired)
+    taught = assignment.roster.classes_beside(assignment.request.client) - set(
+        assignment.roster.retired
+    )
     leaving = set(reply.leaving if reply else []) & (set(range(len(state.classes))) - taught)
     # Any class request of the requester's is served too if it withdraws.
     request = assignment.request

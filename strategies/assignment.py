@@ -3,34 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from fedunlearn.configuration import Given, S, parse
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
-from fedunlearn.flower.messages import RequestReply
+from fedunlearn.flower.messages import RequestOrder, RequestReply
 from fedunlearn.methods import PREFIX, Method
 from fedunlearn.methods.fedrecovery import Round
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.progress import Notice, Reporter
-from fedunlearn.receipt import Traffic
 from fedunlearn.request import Request
+from fedunlearn.settings import Past
+from fedunlearn.store.retrainings import RetrainingStore
 from fedunlearn.weights import Weights
 from strategies.roster import Roster
 
-
-@dataclass(frozen=True)
-class Retraining:
-    """A retraining as far as it has come. The fields are those of the event `Retrained`."""
-
-    weights: Weights
-    requests: int
-    optimizer: Weights | None = None
-    round: int = 0
-    seconds: float = 0.0
-    notes: list[str] = field(default_factory=list)
-    classes: dict[str, list[int]] = field(default_factory=dict)
-    traffic: Traffic = field(default_factory=Traffic)
+R = TypeVar("R", bound=RequestOrder)
 
 
 class Archive(Protocol):
@@ -44,14 +33,6 @@ class Archive(Protocol):
     def updates(self) -> Iterator[Round]: ...
 
 
-class Retrainings(Protocol):
-    """Each is known by what it adds to the federation's seed."""
-
-    def find(self, reseed: int) -> Retraining | None: ...
-
-    def keep(self, reseed: int, retraining: Retraining) -> None: ...
-
-
 @dataclass(frozen=True)
 class Assignment:
     roster: Roster
@@ -63,13 +44,22 @@ class Assignment:
     """The server's model, to load any weights into."""
     reference: Records
     archive: Archive
-    retrainings: Retrainings
+    retrainings: RetrainingStore
     report: Reporter
 
-    @property
-    def order(self) -> dict[str, Any]:
-        """The fields of a `RequestOrder` to the requester."""
-        return self.roster.order_about(self.request, self.method.name)
+    def instruction(self, kind: type[R], **own: object) -> R:
+        """Return a message to the requester. `own` has the fields that only this kind has."""
+        roster, state = self.roster, self.roster.state
+        clients = len({self.request.client, *roster.active})
+        return roster.instruction(
+            kind,
+            self.request.client,
+            request=self.request,
+            method=self.method.name,
+            classes_elsewhere=sorted(roster.classes_beside(self.request.client)),
+            past=Past(clients=clients, rounds=state.round, training=state.settings.training),
+            **own,
+        )
 
     @contextmanager
     def excusing_the_requester(self, undone: str) -> Iterator[None]:

@@ -119,8 +119,9 @@ class CheckedStrategy(Strategy):
                 "fedunlearn's clients do not act on."
             )
         orders = (
-            TrainOrder(
-                **self.roster.order_for(client),
+            self.roster.instruction(
+                TrainOrder,
+                client,
                 server_round=server_round,
                 training=self.settings.training,
                 proximal_mu=cast(float, config.get("proximal-mu", 0.0)),

@@ -27,7 +27,7 @@ def _gather(assignment: Assignment) -> tuple[Floats, Floats]:
     roster, request = assignment.roster, assignment.request
     arrays = messages.pack_weights(assignment.weights)
     orders = (
-        ChannelOrder(**roster.order_for(c), request=request if c == request.client else None)
+        roster.instruction(ChannelOrder, c, request=request if c == request.client else None)
         for c in dict.fromkeys([request.client, *roster.active])
     )
     answers = roster.link.exchange(roster.link.messages(orders, arrays=arrays))

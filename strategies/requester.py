@@ -6,7 +6,7 @@ from strategies.assignment import Assignment, Candidate
 
 
 def answer(assignment: Assignment) -> Candidate:
-    order = UnlearnOrder(**assignment.order, settings=assignment.settings)
+    order = assignment.instruction(UnlearnOrder, settings=assignment.settings)
     link = assignment.roster.link
     weights, reply = route_unlearning(link, order, assignment.weights, assignment.reference)
     return Candidate(weights, reply.unlearning_seconds, reply)

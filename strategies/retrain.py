@@ -7,8 +7,9 @@ from fedunlearn.errors import Failure
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.progress import Progress
+from fedunlearn.store.retrainings import Retraining
 from fedunlearn.weights import Weights
-from strategies.assignment import Assignment, Candidate, Retraining
+from strategies.assignment import Assignment, Candidate
 from strategies.checked import CheckedStrategy
 from strategies.roster import Roster
 

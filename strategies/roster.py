@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from fedunlearn.flower.link import Link
+from fedunlearn.flower.messages import Order
 from fedunlearn.request import Request
-from fedunlearn.settings import Blueprint, Past, Runtime
+from fedunlearn.settings import Blueprint, Runtime
 from fedunlearn.store.state import State
+
+T = TypeVar("T", bound=Order)
 
 
 @dataclass(frozen=True)
@@ -38,37 +41,27 @@ class Roster:
     @property
     def active(self) -> list[str]:
         """The members that can be asked: in a deployment, those that have a key."""
-        return [c for c in self.members if c in self.state.keys or not self.state.address]
+        return [c for c in self.members if self.state.can_connect(c)]
 
     @property
     def retired(self) -> list[int]:
         label = self.trial.label if self.trial else None
         return sorted({*self.state.retired, *([] if label is None else [label])})
 
-    def order_for(self, client: str) -> dict[str, Any]:
-        """Return the fields of an `Order`."""
-        return {
-            "client": client,
-            "blueprint": self.blueprint,
-            "runtime": self.runtime,
-            "excluded": [self.state.requests[r] for r in self.state.requests_of(client)],
-            "trial": self.trial if self.trial and self.trial.client == client else None,
-            "retired": self.retired,
-        }
+    def instruction(self, kind: type[T], client: str, **own: object) -> T:
+        """Return a message to one client. `own` has the fields that only this kind has."""
+        return kind(
+            client=client,
+            blueprint=self.blueprint,
+            runtime=self.runtime,
+            excluded=[self.state.requests[r] for r in self.state.requests_of(client)],
+            trial=self.trial if self.trial and self.trial.client == client else None,
+            retired=self.retired,
+            **own,
+        )
 
-    def order_about(self, request: Request, method: str) -> dict[str, Any]:
-        """Return the fields of a `RequestOrder`."""
-        state = self.state
-        return self.order_for(request.client) | {
-            "request": request,
-            "method": method,
-            "classes_elsewhere": sorted(self.classes_of(set(self.active) - {request.client})),
-            "past": Past(
-                clients=len({request.client, *self.active}),
-                rounds=state.round,
-                training=state.settings.training,
-            ),
-        }
+    def classes_beside(self, client: str) -> set[int]:
+        return self.classes_of(set(self.active) - {client})
 
     def classes_of(self, clients: Iterable[str]) -> set[int]:
         """Return what these clients train on. One that no round has drawn may hold any class."""

@@ -39,7 +39,7 @@ def restore(
         out.print(
             f"Open again until `fedunlearn retrain`: {counted(len(state.reopened), 'request')}."
         )
-    if state.address:
+    if not state.mode.has_local_sites:
         out.print(
             "Start the server before you export: the sites will tell it of any later requests."
         )

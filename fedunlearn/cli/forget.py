@@ -83,6 +83,7 @@ def retrain(
     check_fit(runtime := parse(Runtime, gather(config, pairs or []), prefix="runtime."))
     receipts = []
     with (federation := Federation(directory)).lock():
+        federation.settle()
         state = federation.state
         step = Retrain(without=[client_name(name, state.clients) for name in without or []])
         is_needed = (
@@ -93,9 +94,7 @@ def retrain(
                 with progress_bars() as report:
                     receipts = run_job(federation, Job(runtime=runtime, steps=[step]), report)
         finally:
-            if not state.address:
-                sync_sites(federation)
-                federation.settle()
+            sync_sites(federation)
     end_with(receipts, federation.receipt_path, as_json=as_json, several=True)
     if not (as_json or receipts):
         out.print("The model is retrained." if is_needed else "No request is outstanding.")

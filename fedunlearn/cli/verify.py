@@ -39,7 +39,7 @@ def verify(
         summary = f"Intact. Receipts: {len(Mailbox(site).receipt_files())}."
     else:
         federation = Federation(path)
-        with locked_for_reading(path, federation.patience):
+        with locked_for_reading(path, federation.state.mode.lock_patience):
             federation.reload()
             found = list(verification.problems(federation, against or []))
         state, files = federation.state, sum(len(kept) for _, kept in federation.kept_files())

@@ -17,8 +17,9 @@ from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Settings
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.creation import check_free, creating
-from fedunlearn.store.federation import DEPLOYED_SECRET, Federation, exists
+from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.signing import Signer
+from fedunlearn.store.state import DEPLOYMENT
 
 
 def found(directory: Path, address: Address, settings: Settings, report: Reporter) -> Path:
@@ -39,7 +40,7 @@ def found(directory: Path, address: Address, settings: Settings, report: Reporte
             image_size=dataset.image_size,
             bits=dataset.bits or settings.images.bits,
             certificate=certificate,
-            signing_key=Signer((directory / DEPLOYED_SECRET).read_bytes()).public_key,
+            signing_key=Signer((directory / DEPLOYMENT.secret_file).read_bytes()).public_key,
             due_days=settings.due_days,
         )
         write_atomically(directory / invitation.FILE, document.to_bytes())

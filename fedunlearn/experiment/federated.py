@@ -14,10 +14,10 @@ from fedunlearn.errors import BadInput, Failure
 from fedunlearn.experiment.grid import Trial
 from fedunlearn.experiment.jury import Jury
 from fedunlearn.experiment.rows import ORIGINAL, Row, Work
-from fedunlearn.experiment.shelf import Shelf
+from fedunlearn.experiment.shelf import DryRunFiles, Shelf
 from fedunlearn.experiment.wish import Wish
 from fedunlearn.federation.filing import draft_requests, filed
-from fedunlearn.job import Forget, Job, Keeping, Plan, Train
+from fedunlearn.job import CacheSpec, Forget, Job, Plan, Train
 from fedunlearn.methods import Needs, find_method
 from fedunlearn.progress import Issued, News, Reporter
 from fedunlearn.receipt import Receipt
@@ -103,13 +103,12 @@ class FederatedStation:
 
     def _step(self, work: Work[Self], request: Request, federation: Federation) -> Forget:
         step = self._plan(work.trial).serving([request], federation.state)
-        keeping = Keeping(
-            candidate=self._candidate(work.row), retrainings=self._retrainings.resolve()
-        )
-        return step.model_copy(update={"keeping": keeping})
+        files = {"candidate": self._candidate(work.row), "folder": self._retrainings.resolve()}
+        cache = CacheSpec(factory=f"{DryRunFiles.__module__}:DryRunFiles", arguments=files)
+        return step.model_copy(update={"cache": cache})
 
     def _carry_out(self, federation: Federation, steps: list[Forget]) -> None:
-        files = {s.keeping.candidate.with_suffix(".json"): s for s in steps if s.keeping}
+        files = {s.cache.arguments["candidate"].with_suffix(".json"): s for s in steps if s.cache}
         waiting = {file: step for file, step in files.items() if not file.exists()}
         receipts, rounds = iter(waiting), self._settings.rounds
 

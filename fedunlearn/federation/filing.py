@@ -79,7 +79,7 @@ def draft_requests(federation: Federation, spec: RequestSpec) -> Drafts:
     label = None if spec.label is None else class_index(spec.label, state.classes)
     if same := _same_class_or_withdrawal(state, site.name, spec, label):
         return Drafts([same])
-    if state.address or (spec.everything and any(site.problems())):
+    if not state.mode.has_local_sites or (spec.everything and any(site.problems())):
         return _draft_unseen(state, site.name, spec, label)
     if not site.exists():
         raise BadInput(

@@ -57,10 +57,10 @@ def sync_sites(federation: Federation) -> None:
     """
     federation.reload()
     state, held_out = federation.state, HeldOut(federation)
-    if state.address or not state.requests:
-        return  # deployed sites do it themselves
+    if not (state.requests and state.mode.has_local_sites):
+        return
     held_out.erase([row for client in state.withdrawals for row in held_out.rows_of(client)])
-    for site in filter(Site.exists, map(federation.site, state.clients)):
+    for site in filter(Site.exists, federation.local_sites):
         with suppress(Damaged):
             own = state.requests_of(site.name)
             for request in own:

@@ -28,7 +28,7 @@ def status_of(federation: Federation, connected: list[str] | None) -> dict[str, 
             "without": retraining.without,
             "waits_for": retraining.absent,
         },
-        "next_retraining": state.retraining_starts if state.address else None,
+        "next_retraining": state.retraining_starts,
         "restored": state.restored,
         "server": state.address
         and {
@@ -96,7 +96,7 @@ def request_statuses(
             older_models=len(older & listed),
             recipients=[client for client in state.clients if state.joined[client] < until],
             given_start=state.start is not None,
-            retraining_starts=starts if state.address and not exact else None,
+            retraining_starts=None if exact else starts,
             retraining_paused=bool(not exact and state.retraining and state.retraining.absent),
         )
 
@@ -107,10 +107,10 @@ def request_statuses(
 def checked_on_disk(federation: Federation, status: RequestStatus) -> RequestStatus:
     """Withdraw the word "erased" if a simulated site's restored folder has the images again."""
     state = federation.state
-    if state.address or not status.erased:
+    if not status.erased:
         return status
     clients = state.clients if status.kind == "class" else [status.client]
-    sites = [site for site in map(federation.site, clients) if site.directory.exists()]
+    sites = [site for site in federation.local_sites if site.name in clients]
     is_erased = all(site.has_erased(state.requests[status.request]) for site in sites)
     return status if is_erased else status.model_copy(update={"erased": None})
 

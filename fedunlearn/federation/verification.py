@@ -96,12 +96,10 @@ def _problems_of_files(federation: Federation) -> Iterator[str]:
     try:
         for split in SPLITS:
             load_records(federation.directory / "data" / split)
-        _ = state.address or HeldOut(federation).index.columns
+        _ = federation.local_sites and HeldOut(federation).index.columns
     except Failure as problem:
         yield str(problem)
-    for site in [] if state.address else map(federation.site, state.clients):
-        if not site.directory.exists():
-            continue
+    for site in federation.local_sites:
         yield from (damaged := [str(problem) for problem in site.problems()])
         for request in [] if damaged else state.to_erase(site.name):
             if site.name in state.erasures.get(request.id, {}) and not site.has_erased(request):

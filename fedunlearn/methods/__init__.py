@@ -1,7 +1,7 @@
 """The ways to forget, one a file. This registry imports none of them, so `--help` stays quick.
 
 A method's file has a frozen `Settings` class. One that works on records alone also has
-`unlearn(model, task, settings, rng)`; any other is run by a strategy of the same name.
+`unlearn(model, task, settings, rng)`; any other has a file of its name in `strategies/`.
 """
 
 import importlib

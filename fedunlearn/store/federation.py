@@ -18,16 +18,14 @@ from fedunlearn.store import events
 from fedunlearn.store.atomic import make_private, write_atomically
 from fedunlearn.store.checkpoints import Checkpoint, Checkpoints
 from fedunlearn.store.ledger import Entry, Ledger
-from fedunlearn.store.lock import PATIENCE, locked
+from fedunlearn.store.lock import locked
 from fedunlearn.store.signing import PUBLIC_KEY, Signer
 from fedunlearn.store.site import Site
-from fedunlearn.store.state import State
+from fedunlearn.store.state import SIMULATION, State
 from fedunlearn.weights import Weights
 
 LEDGER = "ledger.sqlite"
 START = "start"
-DEPLOYED_SECRET, SIMULATED_SECRET = "deploy/ca.key", "signing.key"
-DEPLOYED_PATIENCE = 60.0
 Split = Literal["validation", "reference", "test"]
 SPLITS = get_args(Split)
 
@@ -70,18 +68,13 @@ class Federation:
         if self.ledger.last_hash() != self.head.hash:
             self.reload()
 
-    @property
-    def patience(self) -> float:
-        """A deployed server may be serving a site, which nobody can foresee, so that is awaited."""
-        return DEPLOYED_PATIENCE if self.state.address else PATIENCE
-
     @contextmanager
     def lock(self, *, accepting_rollback: bool = False) -> Iterator[None]:
         """Get the right to write. It is refused while a rollback has not been accepted."""
         if self._lock and self._lock.is_locked:
             yield
             return
-        with locked(self.directory, self.patience) as self._lock:
+        with locked(self.directory, self.state.mode.lock_patience) as self._lock:
             self.reload()
             if self.rollbacks and not accepting_rollback:
                 raise BadInput(self.rollback_notice)
@@ -154,9 +147,8 @@ class Federation:
 
     @cached_property
     def signer(self) -> Signer:
-        """A deployment signs with its CA's secret, so that no restore can change the key."""
-        file = self.directory / (DEPLOYED_SECRET if self.state.address else SIMULATED_SECRET)
-        if not (self.state.address or file.exists()):
+        file = self.directory / self.state.mode.secret_file
+        if self.state.mode is SIMULATION and not file.exists():
             write_atomically(file, secrets.token_hex(32).encode())
         with reading(file):
             return Signer(file.read_bytes())
@@ -208,6 +200,12 @@ class Federation:
 
     def site(self, client: str) -> Site:
         return Site.simulated(self.directory, client)
+
+    @property
+    def local_sites(self) -> list[Site]:
+        """The clients whose folders can be read from here. A deployment has none."""
+        sites = map(self.site, self.state.clients if self.state.mode.has_local_sites else [])
+        return [site for site in sites if site.directory.exists()]
 
     @property
     def summary_path(self) -> Path:

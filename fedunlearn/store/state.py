@@ -12,10 +12,27 @@ from fedunlearn.request import Copy, Request
 from fedunlearn.store import events
 from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.ledger import Entry
+from fedunlearn.store.lock import PATIENCE
 
 Standing = Literal["active", "withdrawing", "withdrawn"]
-RETRAINING_LEAD_DAYS = 7
-"""A deployed server starts to retrain this long before the earliest due date."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    """All that differs between a simulation and a deployment, below the process that runs it."""
+
+    has_local_sites: bool
+    """The clients' folders lie in the federation's own, so the operator can read them."""
+    retraining_lead_days: int | None
+    """The server starts to retrain this long before the earliest due date; with `None`, never."""
+    lock_patience: float
+    """A running server takes the lock whenever a site files a request, so commands wait for it."""
+    secret_file: str
+    """A deployment signs with its CA's secret, so that no restore can change the key."""
+
+
+SIMULATION = Mode(True, None, PATIENCE, "signing.key")
+DEPLOYMENT = Mode(False, 7, 60.0, "deploy/ca.key")
 
 
 def sealed(receipt: Receipt, entry: Entry) -> Receipt:
@@ -42,6 +59,7 @@ class State:
         self.blueprint = created.blueprint
         self.start = created.start
         self.address = created.address
+        self.mode = DEPLOYMENT if created.address else SIMULATION
         self.signing_keys: list[str] = []
         self.keys: dict[str, str] = {}
         self.revoked_keys: dict[str, str] = {}
@@ -271,16 +289,18 @@ class State:
 
     @property
     def retraining_starts(self) -> str | None:
-        """When a deployed server starts its next retraining. After a restore, that is at once."""
-        if self.reopened:
-            return self.restored
-        return min(map(self.latest_start, self.outstanding), default=None)
+        """When the server next starts to retrain by itself. After a restore, that is at once."""
+        starts = min(filter(None, map(self.latest_start, self.outstanding)), default=None)
+        return self.restored if starts and self.reopened else starts
 
-    def latest_start(self, request: Request) -> str:
-        """When a deployed server starts to retrain, if no earlier request has made it."""
-        return clock.days_after(
-            request.filed, max(0, self.settings.due_days - RETRAINING_LEAD_DAYS)
-        )
+    def latest_start(self, request: Request) -> str | None:
+        """Return when the server starts to retrain, if no earlier request has made it."""
+        if (lead := self.mode.retraining_lead_days) is None:
+            return None
+        return clock.days_after(request.filed, max(0, self.settings.due_days - lead))
+
+    def can_connect(self, client: str) -> bool:
+        return self.mode.has_local_sites or client in self.keys
 
     def covers(self, retraining: events.Retrained, requests: Collection[str]) -> bool:
         """Whether a retraining never trained on the data of these requests."""
