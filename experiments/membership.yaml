@@ -9,5 +9,5 @@ settings:
   training: {epochs: 6, batch-size: 32, decay-after: 7}
   scenario: {records: 400}
   request: {client: client-0, sample: 120}
-methods: [retrain, maverick]
-metrics: [accuracy, forget-accuracy, membership-auc, mia-rate]
+methods: [retrain, maverick, sbs-sbc]
+metrics: [accuracy, forget-accuracy, membership-auc, difference-auc, mia-rate]

@@ -5,7 +5,7 @@ import numpy as np
 from fedunlearn.documents import Figures
 from fedunlearn.evidence import attacks
 from fedunlearn.evidence.attention import attention
-from fedunlearn.evidence.membership import membership_auc
+from fedunlearn.evidence.membership import auc_estimate, membership_auc
 from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.exhibits import exhibits
 from fedunlearn.models.classifier import Classifier
@@ -31,8 +31,10 @@ class Jury:
         self._federation, self._request, self._split = federation, request, split
         self._original = federation.checkpoints.load(state.model)
         self._model = Classifier.build(state.blueprint, Hardware.choose(runtime))
-        self._original_head = frozen_head(self._model.copy().load(self._original))
         self._forget = federation.site(request.client).forget_set(request)
+        original = self._model.copy().load(self._original)
+        self._original_head = frozen_head(original)
+        self._before = observe(original, self._forget), observe(original, federation.split(split))
         self._exhibits = exhibits(federation, request, EXHIBITS)
         retired = [] if request.label is None else [request.label]
         kept = [
@@ -72,9 +74,14 @@ class Jury:
             figures["f1"] = weighted_f1(unseen.labels, unseen.predictions)
         if len(forget) and len(retain) and len(unseen):
             figures["mia_rate"] = attacks.mia_success_rate(forget, retain, unseen)
-        own = forget[forget.records.having(held_out.classes)]
+        matched = forget.records.having(held_out.classes)
+        own = forget[matched]
         if auc := membership_auc(own.records, own.margins, held_out, seen.margins):
             figures["membership_auc"] = auc.value
+        if len(own):
+            fall, others = map(attacks.difference_scores, (forget, seen), self._before)
+            difference = auc_estimate(own.records, fall[matched], held_out, others)
+            figures["difference_auc"] = difference.value
         if self._split == "test" and (maps := attention(model, self._exhibits)):
             figures["attention"] = np.mean(maps.maps, axis=0).round().astype(int).tolist()
         if len(of_class := seen[held_out.having(self._gone)]):

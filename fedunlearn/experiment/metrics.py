@@ -14,6 +14,7 @@ METRICS = {
     "refreshed": "After a refresh",
     "mia_rate": "MIA rate",
     "membership_auc": "Membership AUC",
+    "difference_auc": "Difference attack AUC",
     "loss_distance": "Loss distance",
     "seconds": "Seconds",
     "attention": "Grad-CAM",
