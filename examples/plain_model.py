@@ -28,12 +28,13 @@ forget, retain, unseen = (
 )
 model = trained(inputs[~is_held_out], labels[~is_held_out])
 
-outcome = fedunlearn.unlearn(model, forget=forget, retain=retain, unseen=unseen)
+outcome = fedunlearn.unlearn(model, forget=forget, retain=retain, unseen=unseen, gone=[3])
 print(f"Unlearned: {outcome.verdict}. {outcome.reasons[0]}")
 print(f"Other classes: {outcome.accuracy_before:.1%} -> {outcome.accuracy_after:.1%}")
 
+retrained = trained(*retain)
 for name, candidate in {"The unchanged model": model, "The unlearned model": outcome.model}.items():
     evidence = fedunlearn.audit(
-        model, candidate, forget=forget, retain=retain, unseen=unseen, retrained=trained(*retain)
+        model, candidate, forget=forget, retain=retain, unseen=unseen, gone=[3], retrained=retrained
     )
     print(f"{name}, against a retrained one: {evidence.verdict}. {evidence.reasons[0]}")

@@ -1,5 +1,6 @@
 """The public API, and the two pieces for a user's own Flower app."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import fedunlearn
 from fedunlearn.flower.client import Holdings, unlearning
 from fedunlearn.flower.server import request_unlearning
+from fedunlearn.guard import UNCHANGED
+from fedunlearn.training import descend
 from tests.doubles import DirectGrid
 
 
@@ -136,14 +139,36 @@ def test_the_api_imports_no_flower_and_the_cli_no_torch():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
+def fail(kind):
+    raise kind("no scan of patient Doe")
+
+
+class Failing(nn.Sequential):
+    def forward(self, inputs):
+        fail(RuntimeError)
+
+
+MISTAKES = {
+    "look-up": lambda model, data: fail(LookupError),
+    "our-type": lambda model, data: fail(fedunlearn.BadInput),
+    "exit": lambda model, data: fail(SystemExit),
+    "loader": lambda model, data: Holdings(model, map(fail, [ValueError])),
+    "network": lambda model, data: Holdings(Failing(*model), data["forget"]),
+}
+
+
 @pytest.fixture
 def grid(model, data):
     grid = DirectGrid(ClientApp())
 
     @unlearning(grid.app)
     def holdings(request, context):
-        if request != "r-1":
+        if request == "r-2":
             raise FileNotFoundError(2, "No such file", "/scans/Jane Doe/1.png")
+        if request == "empty":
+            return Holdings(model, [])
+        if request in MISTAKES:
+            return MISTAKES[request](model, data)
         blank = copy.deepcopy(model)
         nn.init.zeros_(blank[0].weight)
         return Holdings(blank, data["forget"], data["retain"])
@@ -171,10 +196,142 @@ def test_only_the_named_client_gets_the_model(grid, model, data):
     [
         ("east", "r-1", "choose from north"),
         ("south", "r-1", "2 nodes"),
-        ("north", "r-2", "No such"),
+        ("north", "r-2", "FileNotFoundError; its text is in the client's log"),
+        ("north", "empty", "The forget set is empty"),
     ],
 )
 def test_a_request_that_cannot_be_routed_says_why(client, request_, cause, grid, model, data):
     with pytest.raises(fedunlearn.Failure, match=cause) as raised:
         request_unlearning(grid, model, client=client, request=request_, validation=data["unseen"])
     assert "Doe" not in str(raised.value)
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_an_id_in_the_users_own_exception_stays_at_the_client(mistake, grid, model, data):
+    with pytest.raises(fedunlearn.Failure, match="north failed") as raised:
+        request_unlearning(grid, model, client="north", request=mistake, validation=data["unseen"])
+    assert "Doe" not in str(raised.value)
+
+
+@contextlib.contextmanager
+def doubles_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, doubles_by_default])
+def test_the_callers_torch_mode_changes_nothing(mode, grid, model, data):
+    expected = fedunlearn.unlearn(model, **data).model
+    with mode():
+        made_there = copy.deepcopy(model)
+        outcome = fedunlearn.unlearn(made_there, **data)
+        evidence = fedunlearn.audit(made_there, outcome.model, **data)
+        sent = request_unlearning(
+            grid, made_there, client="north", request="r-1", validation=data["unseen"]
+        )
+    assert same_weights(outcome.model, expected)
+    assert evidence.verdict == sent.verdict == "suppressed"
+
+
+def part_of(pair, rows):
+    return tuple(column[rows] for column in pair)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_model_comes_back_in_its_own_precision(dtype, model, data):
+    given = copy.deepcopy(model).to(dtype)
+    given[0].weight.data *= 1 + 1e-12  # bits that float32 lacks
+    cast = {name: (x.to(dtype), y) for name, (x, y) in data.items()}
+    outcome = fedunlearn.unlearn(given, **cast)
+    assert {weight.dtype for weight in outcome.model.parameters()} == {dtype}
+    assert marker_success(copy.deepcopy(outcome.model).float(), data) < 0.03
+    assert fedunlearn.audit(given, outcome.model, **cast).findings == outcome.findings
+
+    ordinary = cast | {"forget": part_of(cast["retain"], slice(5))}
+    untouched = fedunlearn.unlearn(given, **ordinary)
+    assert same_weights(untouched.model, given)
+    assert UNCHANGED in untouched.reasons
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_single_logit_is_two_classes(flat, data):
+    def is_odd(pair):
+        return pair[0], (pair[1] % 2).float()
+
+    images, labels = part_of(data["retain"], slice(150))
+    forget = marked(images[labels % 2 == 0]), torch.ones(int((labels % 2 == 0).sum()))
+    retain, unseen = is_odd(part_of(data["retain"], slice(150, None))), is_odd(data["unseen"])
+    torch.manual_seed(0)
+    hidden = [nn.Flatten(), nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU()]
+    network = nn.Sequential(*hidden, nn.Linear(96, 1), *[nn.Flatten(0)] * flat)
+    optimizer = torch.optim.Adam(network.parameters(), 5e-3)
+    x, y = (torch.cat(column) for column in zip(forget, retain, strict=True))
+    for _ in range(150):
+        descend(optimizer, nn.functional.binary_cross_entropy_with_logits(network(x).flatten(), y))
+
+    def share_called_odd(module, inputs):
+        return (module(inputs) > 0).float().mean()
+
+    outcome = fedunlearn.unlearn(network, forget=forget, retain=retain, unseen=unseen)
+    even = marked(unseen[0][unseen[1] == 0])
+    assert outcome.verdict == "suppressed"
+    assert share_called_odd(network, even) > 0.9 > 0.1 > share_called_odd(outcome.model, even)
+
+    for label in (0, 1):
+        sets = {"forget": part_of(retain, retain[1] == label), "retain": retain, "unseen": unseen}
+        retired = fedunlearn.unlearn(network, **sets, gone=[label]).candidate
+        assert share_called_odd(retired, unseen[0]) == 1 - label
+    with pytest.raises(fedunlearn.BadInput, match="sigmoid"):
+        fedunlearn.unlearn(nn.Sequential(network, nn.Sigmoid()), forget=forget, retain=retain)
+
+
+def test_no_class_is_retired_unasked(model, data):
+    labels = data["retain"][1]
+    forget = part_of(data["retain"], torch.where(labels == 3)[0][:20])
+    sample = part_of(data["retain"], torch.where(labels != 3)[0][:30])
+    outcome = fedunlearn.unlearn(model, forget=forget, retain=sample, unseen=data["unseen"])
+    assert (outcome.classes_gone, outcome.verdict) == ([], "inconclusive")
+    assert same_weights(outcome.model, model)
+    assert "gone=[3]" in outcome.reasons[-1]
+
+
+def test_a_class_earns_nothing_in_a_model_that_was_never_trained(data):
+    for seed in range(12):
+        torch.manual_seed(seed)
+        blank = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+        images, labels = data["retain"]
+        favourite = blank(images).argmax(dim=1).mode().values.item()
+        sets = data | {"forget": part_of(data["retain"], labels == favourite)}
+        outcome = fedunlearn.unlearn(blank, **sets, gone=[favourite])
+        assert outcome.verdict not in ("suppressed", "forgotten")
+
+
+@pytest.mark.parametrize(
+    ("of_class", "verdict", "counts"),
+    [(1, "inconclusive", [None, None]), (40, "suppressed", [40, 200])],
+)
+def test_each_part_has_its_own_verdict_and_no_count_under_ten_follows(
+    of_class, verdict, counts, model, data
+):
+    labels = data["retain"][1]
+    rows = torch.cat([torch.where(labels == 7)[0][:of_class], torch.where(labels != 7)[0][:200]])
+    sets = data | {"forget": part_of(data["retain"], rows)}
+    outcome = fedunlearn.unlearn(model, **sets, gone=[7])
+    assert outcome.verdict == verdict
+    parts = [(part.part, part.verdict) for part in outcome.parts]
+    assert parts == [("class", verdict), ("ordinary", "inconclusive")]
+    assert [part.records for part in outcome.parts] == counts
+    assert outcome.findings.ordinary.records == counts[1]
+    assert fedunlearn.audit(model, outcome.model, **sets, gone=[7]).parts == outcome.parts
+
+
+def test_rmia_never_takes_a_model_as_its_own_reference(model, data):
+    sets = data | {"forget": part_of(data["retain"], slice(200))}
+    clean = trained(data["forget"], part_of(data["retain"], slice(200, None)))
+    comparison = fedunlearn.audit(model, model, **sets, retrained=clean).comparison
+    assert set(comparison.metrics["rmia_auc"]) == {"original", "candidate"}
+    (rmia,) = (test for test in comparison.tests["the ordinary records"] if test.name == "RMIA")
+    assert set(rmia.figures) == {"original", "candidate", "chance"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fedunlearn.api.plain import Data, Plain, task_for
+from fedunlearn.api.plain import Data, Plain, not_retired, task_for, torch_defaults
 from fedunlearn.errors import BadInput
 from fedunlearn.evidence import audit as against_retraining
 from fedunlearn.evidence.findings import AuditFindings, Finding, Findings, Verdict, by_part, overall
@@ -27,6 +27,7 @@ class Evidence:
     """The tests and metrics against the retrained model, if one was given."""
 
 
+@torch_defaults()
 def audit(
     original: nn.Module,
     candidate: nn.Module,
@@ -56,7 +57,7 @@ def audit(
         models["retrained"] = _alike(plain, "retrained", retrained)
         comparison = against_retraining.audit(task.survey, models, findings, stream(seed, "audit"))
         conclusions = comparison.conclusions
-    reasons = [conclusion.reason for conclusion in conclusions]
+    reasons = [conclusion.reason for conclusion in conclusions] + not_retired(task)
     return Evidence(overall(conclusions), reasons, by_part(conclusions), findings, comparison)
 
 

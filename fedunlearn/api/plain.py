@@ -2,16 +2,19 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, one_line
+from fedunlearn.evidence.observation import frozen_head, observe
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
@@ -22,9 +25,21 @@ Data = tuple[Any, Any] | Dataset[Any] | Iterable[Any]
 LABEL_KEYS = ("label", "labels")
 
 
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Work with gradients and in float32, whatever modes the caller has put torch in."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
 @dataclass(frozen=True)
 class Plain:
-    """A copy of the user's module, and the shape of one of its inputs."""
+    """A float32 copy of the user's module, and the shape of one of its inputs."""
 
     given: nn.Module
     model: Classifier
@@ -35,15 +50,20 @@ class Plain:
         weights = list(module.parameters())
         if not weights:
             raise BadInput("The model has no parameters.")
-        network, shape = copy.deepcopy(module).requires_grad_(True), inputs.shape[1:]
+        network, shape = copy.deepcopy(module).float().requires_grad_(True), inputs.shape[1:]
         if len(shape) != 3:
             network = _Reshaping(network, shape)
         example = _as_images(inputs[:1])
         model = Classifier(network, Hardware(str(weights[0].device)), example)
-        outputs = model.logits(Records.unrelated(example, np.zeros(1, np.int64)))
-        if outputs.min() >= 0 and abs(float(outputs.sum()) - 1) < 1e-6:
-            raise BadInput("The model gives probabilities; leave its softmax off.")
+        if _gives_probabilities(model, Records.unrelated(example, np.zeros(1, np.int64))):
+            raise BadInput("The model gives probabilities; leave its softmax or sigmoid off.")
         return cls(module, model, shape)
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The user's type of each of the model's tensors."""
+        pairs = zip(self.model.network.state_dict(), self.given.state_dict().values(), strict=True)
+        return {name: tensor.dtype for name, tensor in pairs}
 
     def records(self, name: str, data: Data | None) -> Records:
         inputs, labels = tensors(name, data)
@@ -58,10 +78,19 @@ class Plain:
         return Records.unrelated(_as_images(inputs), labels.numpy())
 
     def module_of(self, model: Classifier) -> nn.Module:
-        """Return a copy of the user's module, in its mode, with this model's weights."""
+        """Return a copy of the user's module, in its mode and precision, with these weights.
+
+        A tensor that was not changed keeps all its bits, also those that float32 lacks.
+        """
         module = copy.deepcopy(self.given)
         inner = model.network.inner if isinstance(model.network, _Reshaping) else model.network
-        module.load_state_dict(inner.state_dict())
+        given = module.state_dict()
+        changed = {
+            name: tensor
+            for name, tensor in inner.state_dict().items()
+            if not torch.equal(tensor, given[name].to(tensor.dtype))
+        }
+        module.load_state_dict(changed, strict=False)
         return module
 
     def checked_classes(self, labels: Collection[int]) -> list[int]:
@@ -81,19 +110,30 @@ def task_for(
     gone: Collection[int] | None,
     seed: int,
 ) -> tuple[Plain, Task]:
-    """By default a class goes if `forget` has ten of its records, and a given `retain` none."""
+    """Check the user's arguments. Only the classes in `gone` go: `retain` may be a mere sample."""
     inputs, labels = tensors("forget", forget)
     if not len(labels):
         raise BadInput("The forget set is empty.")
     plain = Plain.of(module, inputs)
     unwanted, kept = plain.records("forget", (inputs, labels)), plain.records("retain", retain)
-    if gone is None:
-        many = np.flatnonzero(np.bincount(unwanted.labels) >= FEW).tolist()
-        gone = set(many) - set(kept.classes) if len(kept) else set()
-    gone, others = plain.checked_classes(gone), plain.records("unseen", unseen)
+    gone, others = (
+        plain.checked_classes(() if gone is None else gone),
+        plain.records("unseen", unseen),
+    )
     # Parts of a reference set are taken from its front, and the user's may be sorted by class.
     reference = others.sample(len(others), np.random.default_rng(seed))
-    return plain, Task(plain.model, unwanted, kept[~kept.having(gone)], reference, gone, seed)
+    kept = kept[~kept.having(gone)]
+    return plain, Task(plain.model, unwanted, kept, reference, gone, seed, dtypes=plain.dtypes)
+
+
+def not_retired(task: Task) -> list[str]:
+    """Point out the classes that the user may have meant to retire, but did not name."""
+    many = np.flatnonzero(np.bincount(task.forget.labels) >= FEW).tolist()
+    lacking = sorted(set(many) - {*task.retain.classes, *task.gone}) if task.retain else []
+    return [
+        f"Class {label} is in forget and not in retain. To retire it, pass gone=[{label}]."
+        for label in lacking
+    ]
 
 
 def tensors(name: str, data: Data | None) -> tuple[Tensor, Tensor]:
@@ -107,6 +147,14 @@ def tensors(name: str, data: Data | None) -> tuple[Tensor, Tensor]:
     if not inputs.isfinite().all():
         raise BadInput(f"The inputs of {name} are not all finite.")
     return inputs, labels.flatten().long()
+
+
+def _gives_probabilities(model: Classifier, example: Records) -> bool:
+    seen = observe(model, example)
+    if model.has_single_logit:
+        logit = frozen_head(model)(seen.features)[0, 1]
+        return bool(np.isclose(seen.logits[0, 1], expit(logit), atol=1e-6))
+    return bool(seen.logits.min() >= 0 and abs(seen.logits.sum() - 1) < 1e-6)
 
 
 def _batches(data: Data | None) -> Iterator[Any]:

@@ -1,13 +1,13 @@
 """`fedunlearn.unlearn`."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import nn
 
 from fedunlearn import guard
-from fedunlearn.api.plain import Data, Plain, task_for
+from fedunlearn.api.plain import Data, Plain, not_retired, task_for, torch_defaults
 from fedunlearn.configuration import dotted, parse
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, Failure
@@ -47,6 +47,7 @@ class Outcome:
         return self.candidate
 
 
+@torch_defaults()
 def unlearn(
     model: nn.Module,
     *,
@@ -64,6 +65,7 @@ def unlearn(
 
     `unseen` records were never trained on; they are the yardstick for ordinary records. The cost
     in accuracy may be `budget` points, on `validation`, or else on `unseen`, or else on `retain`.
+    A class is retired only if `gone` names it.
     """
     chosen, limit = find_method(method, on_records=True), parse(Guard, {"budget": budget})
     own = chosen.settings(dotted(settings or {}, PREFIX))
@@ -73,7 +75,8 @@ def unlearn(
     checked = plain.records("validation", validation) or task.reference or task.retain
     candidate, seconds = task.solved_by(chosen, own)
     findings = task.assessed(candidate)
-    return guarded(plain, candidate, findings, checked, task.gone, limit, seconds)
+    outcome = guarded(plain, candidate, findings, checked, task.gone, limit, seconds)
+    return replace(outcome, reasons=outcome.reasons + not_retired(task))
 
 
 def guarded(

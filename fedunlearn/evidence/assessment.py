@@ -55,7 +55,9 @@ def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> F
             rate, images = _accuracy(stages), len(stages[0])
             hits = with_original_head(survey, stages[1], reference[1])
             restored = None if hits is None else float(hits.mean())
-            confusion = _confusion(stages[0], survey.others)
+            # A trigger is found only if the model reacts to it. A class is merely named.
+            learned = part == "trigger" or _beats_guessing(survey)
+            confusion = _confusion(stages[0], survey.others) if learned else 1.0
             finding = verdicts.judge_erasure(
                 part, rate, restored=restored, images=images, confusion=confusion
             )
@@ -120,10 +122,20 @@ def _accuracy(stages: Sequence[Observed]) -> Change[float]:
     return _change([seen.correct.mean() for seen in stages])
 
 
+def _beats_guessing(survey: Survey) -> bool:
+    """Whether the original model recognises the median remaining class more often than chance.
+
+    Random weights can favour one class's images with its own label, but not most classes'.
+    """
+    others = survey.others[~survey.others.records.having(survey.gone)]
+    recalls = [others.correct[others.labels == label].mean() for label in others.records.classes]
+    return bool(recalls and np.median(recalls) > 1 / others.logits.shape[1])
+
+
 def _confusion(seen: Observed, others: Observed) -> float:
     """Return how often these records' labels go to the other class that gets them most.
 
-    An untrained model gives one label to nearly every image. With no other images it is 1.
+    A weak model gives one label to nearly every image. With no other images it is 1.
     """
 
     def most(label: int) -> float:

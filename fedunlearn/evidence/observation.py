@@ -68,7 +68,8 @@ def frozen_head(model: Classifier) -> Head:
     head, bias = model.head.weight.detach().cpu().numpy(), getattr(model.head, "bias", None)
     matrix = head.reshape(*head.shape[:2], -1).sum(axis=2).T
     offset = 0 if bias is None else bias.detach().cpu().numpy().copy()
-    return lambda features: features @ matrix + offset
+    zeros = (0, 0), (int(model.has_single_logit), 0)
+    return lambda features: np.pad(features @ matrix + offset, zeros)
 
 
 def correct_with(head: Head, seen: Observed, others: Observed) -> Mask | None:

@@ -7,7 +7,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from torch import nn
 
-from fedunlearn.api.plain import Data, task_for
+from fedunlearn.api.plain import Data, task_for, torch_defaults
 from fedunlearn.flower import messages
 from fedunlearn.flower.discretion import error_reply
 from fedunlearn.flower.handler import reply_with_candidate
@@ -40,8 +40,9 @@ def unlearning(app: ClientApp) -> Callable[[Lookup], Lookup]:
         @app.train("unlearn")
         def unlearn(message: Message, context: Context) -> Message:
             try:
-                return _unlearn(message, context, look_up)
-            except Exception as error:
+                order = messages.unpack(message.content, PlainOrder)
+                return _unlearn(message, order, look_up(order.request, context))
+            except (Exception, SystemExit) as error:
                 return error_reply(message, error)
 
         return look_up
@@ -49,9 +50,8 @@ def unlearning(app: ClientApp) -> Callable[[Lookup], Lookup]:
     return register
 
 
-def _unlearn(message: Message, context: Context, look_up: Lookup) -> Message:
-    order = messages.unpack(message.content, PlainOrder)
-    held = look_up(order.request, context)
+@torch_defaults()
+def _unlearn(message: Message, order: PlainOrder, held: Holdings) -> Message:
     _, task = task_for(
         held.model,
         forget=held.forget,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from flwr.serverapp import Grid
 from torch import nn
 
-from fedunlearn.api.plain import Data, Plain, tensors
+from fedunlearn.api.plain import Data, Plain, tensors, torch_defaults
 from fedunlearn.api.unlearning import Outcome, guarded
 from fedunlearn.configuration import dotted, parse
 from fedunlearn.errors import BadInput, unknown
@@ -22,6 +22,7 @@ from fedunlearn.settings import Guard, Runtime
 NAME_SECONDS = 60.0
 
 
+@torch_defaults()
 def request_unlearning(
     grid: Grid,
     model: nn.Module,
@@ -61,7 +62,7 @@ def request_unlearning(
         plain.model.weights(),
         shared.sample(len(shared), stream(seed, "reference")),
     )
-    candidate = plain.model.copy().load(weights)
+    candidate = plain.model.copy().load(weights).round_to(plain.dtypes)
     return guarded(plain, candidate, reply.findings, checked, gone, limit, reply.unlearning_seconds)
 
 

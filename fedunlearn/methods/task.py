@@ -1,11 +1,12 @@
 """What a method is given, wherever it runs: at a requester, on pooled data, or from the API."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedunlearn.configuration import Section
@@ -36,6 +37,8 @@ class Task:
     seed: int
     past: Past | None = None
     augment: bool = False
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """How the caller keeps the model's tensors. A candidate is measured as it will be kept."""
 
     @cached_property
     def survey(self) -> Survey:
@@ -84,7 +87,7 @@ class Task:
                     method.module.unlearn(model, self, settings, rng)
                 except ValueError as error:
                     raise Failure(f"{method.name} cannot serve this request: {error}.") from error
-        model.network.eval().zero_grad()
+        model.round_to(self.dtypes).network.eval().zero_grad()
         model.hardware.wait()
         return model, time.perf_counter() - started
 

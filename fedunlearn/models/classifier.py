@@ -1,13 +1,14 @@
 """A network together with the way that it takes images and the hardware that it runs on."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.errors import BadInput, one_line
@@ -59,6 +60,10 @@ class Classifier:
     def head(self) -> Layer:
         return self.layers[-1]
 
+    @property
+    def has_single_logit(self) -> bool:
+        return len(self.head.weight) == 1
+
     def copy(self) -> Self:
         return copy.deepcopy(self)
 
@@ -76,6 +81,14 @@ class Classifier:
 
     def load(self, weights: Weights) -> Self:
         self.network.load_state_dict({name: torch.tensor(a) for name, a in weights.items()})
+        return self
+
+    @torch.no_grad()
+    def round_to(self, dtypes: Mapping[str, torch.dtype]) -> Self:
+        """Round the named tensors to the precision that they will be kept in."""
+        state = self.network.state_dict()
+        for name, dtype in dtypes.items():
+            state[name].copy_(state[name].to(dtype))
         return self
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -96,9 +109,14 @@ class Classifier:
         return (pixels - self._mean) / self._std
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """Return logits in float32, whatever precision they were computed in."""
+        """Return a logit for each class, in float32 whatever precision they were computed in.
+
+        A network with a single logit gives the log-odds of class 1, so class 0 gets a zero.
+        """
         with torch.autocast(self.hardware.kind, torch.bfloat16, self.hardware.bfloat16):
             logits: Tensor = self.network(inputs)
+        if logits.ndim <= 2 and logits.numel() == len(inputs):
+            logits = functional.pad(logits.reshape(-1, 1), (1, 0))
         return logits.float()
 
     def slices(self, records: Records) -> Iterator[slice]:
@@ -128,6 +146,6 @@ class Classifier:
             raise BadInput(
                 f"The model gives no logits for images of {width} x {height}: {one_line(error)}."
             ) from None
-        if logits.ndim != 2 or not layers or len(layers[-1].weight) != logits.shape[1]:
+        if logits.ndim != 2 or not layers or max(2, len(layers[-1].weight)) != logits.shape[1]:
             raise BadInput("The model must end in a linear layer with one logit for each class.")
         return list(dict.fromkeys(layers)), logits.shape[1]

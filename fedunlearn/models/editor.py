@@ -77,9 +77,12 @@ def editing(model: Classifier, protected: Records, *, lasting: bool = False) -> 
 @torch.no_grad()
 def close_outputs(model: Classifier, labels: list[int]) -> None:
     """A class that nobody trains on ends up with a dead output; later rounds must not revive it."""
-    model.head.weight[labels] = 0
-    if (bias := getattr(model.head, "bias", None)) is not None:
-        bias[labels] = CLOSED
+    for label in labels:
+        # A single logit speaks for class 1, and against class 0.
+        row, sign = (0, 2 * label - 1) if model.has_single_logit else (label, 1)
+        model.head.weight[row] = 0
+        if (bias := getattr(model.head, "bias", None)) is not None:
+            bias[row] = sign * CLOSED
 
 
 def _is_editable(layer: Layer) -> bool:
