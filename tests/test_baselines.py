@@ -11,7 +11,8 @@ from fedunlearn.methods import fedcdp, fedquit, fedrecovery, methods, pga
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.store.federation import Federation
-from tests.conftest import model_of, sets
+from server.audit import ABSENT
+from tests.conftest import SMALL, model_of, sets
 
 
 def test_help_lists_each_method_with_what_it_needs(cli):
@@ -53,11 +54,20 @@ def test_fedcdp_prunes_the_channel_that_fires_for_the_target_alone():
 
 
 def test_fedcdp_hurts_the_class_more_than_the_others(cli, marked):
-    how = ["--method", "fedcdp", *sets("method.rounds=0", "method.share=0.1")]
-    receipt = cli.forget(marked, "client-2", "--class", "7", *how, code=None)
-    recall = receipt["validation"]["after"]["recall"]
-    assert recall.pop("7") < np.mean(list(recall.values())) - 0.3
-    assert len(receipt["traffic"]["contacted"]) == 4
+    """One class's recall hangs on a few channels, so all ten are averaged.
+
+    Without fine-tuning, a tenth of the channels takes most classes along, whichever are chosen.
+    Pruning at random leaves a gap near 0.
+    """
+    how = ["--method", "fedcdp", "--dry-run", *sets("method.rounds=0", "method.share=0.02")]
+    gaps = []
+    for label in "0123456789":
+        receipt = cli.forget(marked, "client-2", "--class", label, *how, code=None)
+        recall = receipt["validation"]["after"]["recall"]
+        own = recall.pop(label)
+        gaps.append(np.mean(list(recall.values())) - own)
+        assert len(receipt["traffic"]["contacted"]) == 4
+    assert np.mean(gaps) > 0.15
 
 
 def test_fedrecovery_matches_a_case_worked_out_by_hand():
@@ -97,6 +107,24 @@ def test_fedrecovery_withdraws_a_client_that_is_gone(cli, tiny_file, tmp_path):
         "forget", directory, "--client", "south", "--all", "--method", "fedrecovery", code=2
     )
     assert "every round's updates" in again.err
+
+
+def test_a_requester_that_objects_and_then_misses_the_audit_still_refuses(cli, tmp_path):
+    directory, stored = tmp_path / "f", sets("store-updates=true", "guard.budget=100")
+    cli("train", directory, "--clients", 2, "--rounds", 3, *stored, *SMALL)
+    before = model_of(directory)
+
+    def miss_the_audit(client, reply):
+        return None if cli.grid.sent[-1][1].endswith("audit") else reply
+
+    cli.grid.tamper = miss_the_audit
+    idle = sets("method.scale=0", "audit.relearning-rounds=1")
+    how = ["--method", "fedrecovery", "--audit", *idle]
+    receipt = cli.forget(directory, "client-0", "--class", "7", *how, code=3)
+    assert ABSENT.reason in receipt["reasons"]
+    assert any("still gives the class" in reason for reason in receipt["refusals"])
+    assert (receipt["status"], receipt["verdict"]) == ("open", "not-forgotten")
+    assert model_of(directory) == before
 
 
 def test_fedquits_teacher_gives_the_label_the_lowest_logit():
