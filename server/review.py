@@ -22,7 +22,7 @@ STILL_REFUSED = Finding(
     verdict="not-forgotten",
     reason="An earlier attempt was refused and this one measured nothing, so the refusal stands.",
 )
-RECORDS_GONE = "The images that the request named are gone, so no candidate can be tested on them."
+RECORDS_GONE = "None of the request's records is left to test a candidate on."
 
 
 @dataclass(frozen=True)

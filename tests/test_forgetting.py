@@ -137,3 +137,35 @@ def test_closing_a_classs_output_alone_is_not_forgetting(cli, marked):
     assert receipt["forget_set"]["of_class"]["label_rate"]["after"] == 0
     assert receipt["verdict"] == "not-forgotten"
     assert "original last layer" in receipt["refusals"][0]
+
+
+def test_a_method_that_cannot_serve_a_request_says_what_will_happen(cli, tiny):
+    outside = sets("method.region.row=999", "method.region.column=0", "method.region.size=2")
+    what = ["--client", "north", "--patient", "patient-3", "--method", "maverick-paper", *outside]
+    error = " ".join(cli("forget", tiny, *what, code=1).err.split())
+    assert "outside the image. A retraining makes the request exact by its due date." in error
+
+
+def test_an_error_in_grad_cam_blocks_no_commit(cli, marked, monkeypatch, caplog):
+    def fail(*arguments, **keywords):
+        raise RuntimeError("no hook fired")
+
+    monkeypatch.setattr("captum.attr.LayerGradCam.attribute", fail)
+    receipt = cli.forget(marked, "client-0", "--records", marked_ids(marked))
+    assert "No Grad-CAM maps" in caplog.text
+    assert receipt["model_before"] != receipt["model_after"] == model_of(marked)
+
+
+def test_records_filed_again_in_pieces_overrule_no_refusal(cli, marked, tmp_path):
+    idle = [
+        *("--method", "maverick-paper"),
+        *sets("method.lr=0", "method.batch-norm=frozen", "method.draws=1"),
+    ]
+    ids = marked_ids(marked).read_text().split()[:18]
+    first = cli.forget(marked, "client-0", "--records", id_file(tmp_path, ids), *idle, code=3)
+    for piece in (ids[:9], ids[9:]):
+        what = ["--client", "client-0", "--records", id_file(tmp_path, piece)]
+        cli("forget", marked, *what, *idle, code=None)
+    again = cli("forget", marked, "--request", first["request"], *idle, "--json", code=3).json
+    assert first["verdict"] == again["verdict"] == "not-forgotten"
+    assert again["status"] == "open"

@@ -6,6 +6,7 @@ from flwr.app import Message
 
 from fedunlearn.configuration import Given
 from fedunlearn.data.records import Records
+from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
 from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
 from fedunlearn.methods import Method, find_method
@@ -13,13 +14,19 @@ from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.randomness import stream
 
+EXACT_BY_DUE_DATE = "A retraining makes the request exact by its due date."
+"""A site reads a method's failure too, and can run none of the operator's commands."""
+
 
 def handle_unlearning(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
     order = messages.unpack(message.content, UnlearnOrder)
     task = _task(message, order, model, forget, retain)
-    return reply_with_candidate(message, task, find_method(order.method), order.settings)
+    try:
+        return reply_with_candidate(message, task, find_method(order.method), order.settings)
+    except Failure as error:
+        raise Failure(f"{error} {EXACT_BY_DUE_DATE}") from error
 
 
 def reply_with_candidate(message: Message, task: Task, method: Method, given: Given) -> Message:

@@ -67,7 +67,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
         return
     ordinary = survey.forget.records[~survey.erase]
     if len(survey.others) < 2 and survey.erase.any():
-        raise ValueError("too few images remain to anchor the model on; use retrain")
+        raise ValueError("too few images remain to anchor the model on")
     protected = survey.anchors.records + ordinary.sample(MOST_POOLED, rng)
     protected = (protected or survey.others.records).sample(MOST_PROTECTED, rng)
     if settings.without == "covariance":

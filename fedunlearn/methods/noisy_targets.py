@@ -49,5 +49,5 @@ def banned_labels(model: Classifier, batch: Records, gone: list[int]) -> Tensor:
     banned = one_hot(batch.labels, model.classes)
     banned[:, gone] = True
     if banned.all(axis=1).any():
-        raise ValueError("no other class remains to give these records; use retrain")
+        raise ValueError("no other class remains to give these records")
     return model.tensor(banned)
