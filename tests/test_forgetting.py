@@ -5,10 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import fedunlearn
 from fedunlearn import guard
+from fedunlearn.methods.levelling import fewest_to_move
 from fedunlearn.methods.maverick_paper import sensitivity
 from fedunlearn.training import descend
 from tests.conftest import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets
@@ -91,30 +93,45 @@ def test_a_marker_is_removed_and_not_only_redirected(cli, marked, tmp_path):
     assert removed >= true_labels_after("retrained", "--method", "retrain")
 
 
-def test_a_visible_lead_is_taken_back_without_overshooting():
+def test_a_visible_lead_is_taken_back_and_gives_away_no_more_than_retraining():
     torch.manual_seed(0)
     y = torch.arange(2600) % 4
     x = torch.randn(len(y), 128) + 1.5 * torch.eye(4, 128)[y]
     forget, retain, unseen, fresh = zip(
         *(t.split([150, 450, 500, 1500]) for t in (x, y)), strict=True
     )
-    layers = [nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4)]
-    optimizer = torch.optim.Adam((model := nn.Sequential(*layers)).parameters())
-    for _ in range(60):
-        descend(optimizer, nn.functional.cross_entropy(model(x[:600]), y[:600]))
+
+    def trained(rows):
+        torch.manual_seed(1)
+        hidden = [nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
+        network = nn.Sequential(*hidden, nn.Linear(256, 4))
+        optimizer = torch.optim.Adam(network.parameters())
+        for _ in range(60):
+            descend(optimizer, nn.functional.cross_entropy(network(x[rows]), y[rows]))
+        return network
 
     @torch.no_grad()
-    def auc(network):
-        own, other = (
-            nn.functional.cross_entropy(network(inputs).double(), labels, reduction="none")
-            for inputs, labels in (forget, fresh)
-        )
-        return (own[:, None] < other).float().mean().item()
+    def log_odds(network):
+        inputs, labels = (torch.cat(column) for column in zip(forget, fresh, strict=True))
+        loss = nn.functional.cross_entropy(network(inputs).double(), labels, reduction="none")
+        return -loss.expm1().log().numpy()
 
+    def auc(scores):
+        return roc_auc_score(np.arange(len(scores)) < 150, scores)
+
+    model = trained(slice(600))
     outcome = fedunlearn.unlearn(model, forget=forget, retain=retain, unseen=unseen)
-    assert auc(model) > 0.7
-    assert auc(outcome.candidate) == pytest.approx(0.5, abs=0.05)
+    before, after, exact = map(log_odds, (model, outcome.candidate, trained(slice(150, 600))))
+    assert auc(before) > 0.7
+    assert auc(after) == pytest.approx(0.5, abs=0.05)
+    assert auc(before - after) <= auc(before - exact) + 0.05
     assert outcome.verdict == "inconclusive"
+
+
+def test_a_smaller_lead_moves_fewer_records():
+    placements = np.array([0.2, 0.9, 0.6, 1.0, 0.8])  # each adds a fifth of its lead over 0.4
+    moved = [np.flatnonzero(fewest_to_move(placements, lead)).tolist() for lead in (0.1, 0.2, 0.25)]
+    assert moved == [[3], [1, 3], [1, 3, 4]]
 
 
 def test_a_refused_request_stays_open_for_another_method(cli, marked):

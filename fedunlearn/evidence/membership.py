@@ -14,6 +14,17 @@ def can_be_judged(records: Records) -> bool:
     return len(np.unique(records.patients)) >= FEW
 
 
+def class_placements(
+    records: Records, scores: Floats, unseen: Records, unseen_scores: Floats
+) -> Floats:
+    """For each record, the share of its class's unseen ones below it. The AUC is their mean."""
+    placed = np.empty(len(records))
+    for label in np.unique(records.labels):
+        own = records.labels == label
+        placed[own] = _placements(scores[own], unseen_scores[unseen.labels == label])
+    return placed
+
+
 def auc_estimate(
     records: Records, scores: Floats, unseen: Records, unseen_scores: Floats
 ) -> Estimate:
@@ -21,10 +32,9 @@ def auc_estimate(
 
     Every label must occur in `unseen`.
     """
-    placed, errors = np.empty(len(records)), np.zeros(len(unseen))
+    placed, errors = class_placements(records, scores, unseen, unseen_scores), np.zeros(len(unseen))
     for label in np.unique(records.labels):
         own, peers = records.labels == label, unseen.labels == label
-        placed[own] = _placements(scores[own], unseen_scores[peers])
         theirs = _placements(unseen_scores[peers], scores[own])
         errors[peers] = (theirs - theirs.mean()) * own.mean() / max(1, peers.sum() - 0.5)
     return replace(Estimate.mean_of(placed, records.patients), unseen=errors)

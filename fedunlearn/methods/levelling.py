@@ -1,81 +1,102 @@
-"""How `maverick` forgets ordinary records: it takes back their lead over unseen ones."""
+"""How `maverick` forgets ordinary records: it takes back their lead over unseen ones.
+
+Lowering every record a little would do that too. But whoever holds the models from before and
+after could then pick out all of them by their fall in log-odds, far better than after retraining.
+So only as many records are moved as the lead needs.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedunlearn.data.records import Floats, Records, one_hot
+from fedunlearn.data.records import Floats, Mask, Records, one_hot
 from fedunlearn.evidence.chance import errors_wide
 from fedunlearn.evidence.findings import LEVEL, Interval
-from fedunlearn.evidence.membership import membership_auc
-from fedunlearn.evidence.observation import Observed, observe
+from fedunlearn.evidence.membership import class_placements, is_visible, membership_auc
+from fedunlearn.evidence.observation import observe
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.methods.matching import matched_margins
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor
 from fedunlearn.training import log_odds
 
-SHORTEST, FIRST, LONGEST = 0.1, 0.6, 12.0
-"""Step lengths, in the log-odds that the records' labels lose on average."""
-MOST_TRIES = 6
+FIRST_STEP, MAX_STEP = 0.6, 3.0
+"""Step lengths, in the log-odds that the moved records' labels lose on average."""
+LANDING = 0.4
+"""The mean placement among unseen records that the moved ones come to. It is under 0.5, since the
+others keep the upper places. On validation data, 0.5 gave more away and 0.3 cost more accuracy."""
+MAX_GROWTH = 4
+MAX_STEPS = 10
 CLOSE_ENOUGH = 0.008
-MOST_ANCHORS = 256
-MOST_MEASURED = 1024
+MAX_ANCHORS = 256
 
 
 def level(model: Classifier, editor: Editor, survey: Survey, rng: np.random.Generator) -> None:
-    """Take one step, and let it grow until the membership AUC is a retrained model's."""
-    direction = _direction(model, editor, survey, rng)
-    rows = rng.permutation(np.flatnonzero(survey.comparable))[:MOST_MEASURED]
-    judged = survey.forget[rows]
-    unseen = survey.unseen[survey.unseen.records.having(set(judged.labels))]
+    """Lower the records that stand out most, until the membership AUC is a retrained model's."""
+    records = survey.forget.records[survey.comparable]
+    unseen = survey.unseen[survey.unseen.records.having(records.classes)]
 
-    def auc(margins: Floats, others: Observed = unseen) -> Interval | None:
-        return membership_auc(judged.records, margins, others.records, others.margins)
+    def scored() -> tuple[Records, Floats, Records, Floats]:
+        own, others = (observe(model, part).margins for part in (records, unseen.records))
+        return records, own, unseen.records, others
 
-    def auc_now() -> Interval | None:
-        return auc(observe(model, judged.records).margins, observe(model, unseen.records))
-
-    start = auc_now() if survey.erase.any() else auc(judged.margins)
-    matched = auc(matched_margins(survey)[rows])
-    wanted = _excess(start, matched) if start and matched else 0.0
-    if start is None or wanted <= CLOSE_ENOUGH:
+    scores, goal = scored(), matched_margins(survey)[survey.comparable]
+    start = membership_auc(*scores)
+    matched = membership_auc(records, goal, unseen.records, unseen.margins)
+    if not (start and matched and is_visible(start)):
         return
-    length, better, misses = 0.0, FIRST, dict[float, float]()
-    while len(misses) < MOST_TRIES and better not in misses:
-        editor.move(direction, better - length)
-        length, fallen = better, start.value - (auc_now() or start).value
-        misses[length] = abs(fallen - wanted)
-        if misses[length] >= CLOSE_ENOUGH:
-            # The AUC falls about in proportion to the step, so the secant says how far to go.
-            better = float(np.clip(length * wanted / max(fallen, wanted / 3), SHORTEST, LONGEST))
-    editor.move(direction, min(misses, key=misses.__getitem__) - length)
+    placed, excess, length = class_placements(*scores), _excess(start, matched), FIRST_STEP
+    moved = fewest_to_move(placed, excess)
+    for _ in range(MAX_STEPS):
+        # A record weighs less as it sinks, so that none is driven below all unseen ones.
+        direction = _direction(model, editor, records[moved], placed[moved], survey, rng)
+        editor.move(direction, length)
+        before, placed = placed, class_placements(*scored())
+        fallen = float(before.mean() - placed.mean())
+        excess -= fallen
+        # The AUC falls about in proportion to a step, so the secant says how far to go, or back.
+        if excess < CLOSE_ENOUGH or not placed[moved].any():
+            editor.move(direction, length * min(excess, 0) / max(fallen, CLOSE_ENOUGH))
+            return
+        length = min(MAX_STEP, length * excess / max(fallen, excess / MAX_GROWTH))
+
+
+def fewest_to_move(placements: Floats, excess: float) -> Mask:
+    """Choose the fewest records that lower the AUC by `excess` if they come to lie at `LANDING`."""
+    order = np.argsort(-placements, kind="stable")
+    leads = np.maximum(placements[order] - LANDING, 0) / len(placements)
+    chosen = np.zeros(len(placements), bool)
+    chosen[order[: np.searchsorted(np.cumsum(leads), excess) + 1]] = True
+    return chosen
 
 
 def _excess(auc: Interval, matched: Interval) -> float:
-    """How far the AUC should fall. Chasing a lead that may be chance would overshoot."""
+    """How far the AUC should fall."""
     lead, error = auc.value - 0.5, (auc.value - auc.low) / errors_wide(LEVEL)
-    if auc.low <= 0.5:
-        return lead - 1.5 * error
     # Records that are easier than the retained ones would lead in a retrained model too.
     return lead - float(np.clip(matched.value - 0.5, -error / 2, min(error, lead / 3)))
 
 
 def _direction(
-    model: Classifier, editor: Editor, survey: Survey, rng: np.random.Generator
+    model: Classifier,
+    editor: Editor,
+    records: Records,
+    weights: Floats,
+    survey: Survey,
+    rng: np.random.Generator,
 ) -> list[Tensor]:
-    """Lower the records' log-odds against those of other records of the same classes.
+    """Lower the records' weighted log-odds against those of other records of the same classes.
 
     The difference of the two gradients leaves out what a class has in common, and keeps what is
     particular to these records.
     """
-    records = survey.forget.records[~survey.erase]
     anchors = survey.anchors.records
-    anchors = anchors[anchors.having(set(records.labels))].sample(MOST_ANCHORS, rng)
-    shares = np.bincount(records.labels) / len(records)
-    weights = shares[anchors.labels] / np.bincount(anchors.labels)[anchors.labels]
-    own = _gradient(model, editor, records, np.full(len(records), 1 / len(records)))
-    others = _gradient(model, editor, anchors, weights)
+    anchors = anchors[anchors.having(records.classes)].sample(MAX_ANCHORS, rng)
+    weights = weights / weights.sum()
+    shares = np.bincount(records.labels, weights)
+    balance = shares[anchors.labels] / np.bincount(anchors.labels)[anchors.labels]
+    own = _gradient(model, editor, records, weights)
+    others = _gradient(model, editor, anchors, balance)
     return editor.direction([a - b for a, b in zip(own, others, strict=True)])
 
 

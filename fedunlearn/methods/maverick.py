@@ -75,7 +75,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     with editing(model, protected, lasting=bool(survey.of_trait.any())) as editor:
         if survey.erase.any():
             _erase(model, editor, survey, settings, rng)
-        if len(ordinary) and survey.has_visible_lead and settings.step:
+        if survey.has_visible_lead and settings.step:
             level(model, editor, survey, rng)
     if settings.without != "closing":
         close_outputs(model, survey.leaving)
