@@ -5,10 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import fedunlearn
 from fedunlearn import guard
+from fedunlearn.methods.levelling import fewest_to_move
 from fedunlearn.methods.maverick_paper import sensitivity
 from fedunlearn.training import descend
 from tests.conftest import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets
@@ -91,30 +93,45 @@ def test_a_marker_is_removed_and_not_only_redirected(cli, marked, tmp_path):
     assert removed >= true_labels_after("retrained", "--method", "retrain")
 
 
-def test_a_visible_lead_is_taken_back_without_overshooting():
+def test_a_visible_lead_is_taken_back_and_gives_away_no_more_than_retraining():
     torch.manual_seed(0)
     y = torch.arange(2600) % 4
     x = torch.randn(len(y), 128) + 1.5 * torch.eye(4, 128)[y]
     forget, retain, unseen, fresh = zip(
         *(t.split([150, 450, 500, 1500]) for t in (x, y)), strict=True
     )
-    layers = [nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4)]
-    optimizer = torch.optim.Adam((model := nn.Sequential(*layers)).parameters())
-    for _ in range(60):
-        descend(optimizer, nn.functional.cross_entropy(model(x[:600]), y[:600]))
+
+    def trained(rows):
+        torch.manual_seed(1)
+        hidden = [nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
+        network = nn.Sequential(*hidden, nn.Linear(256, 4))
+        optimizer = torch.optim.Adam(network.parameters())
+        for _ in range(60):
+            descend(optimizer, nn.functional.cross_entropy(network(x[rows]), y[rows]))
+        return network
 
     @torch.no_grad()
-    def auc(network):
-        own, other = (
-            nn.functional.cross_entropy(network(inputs).double(), labels, reduction="none")
-            for inputs, labels in (forget, fresh)
-        )
-        return (own[:, None] < other).float().mean().item()
+    def log_odds(network):
+        inputs, labels = (torch.cat(column) for column in zip(forget, fresh, strict=True))
+        loss = nn.functional.cross_entropy(network(inputs).double(), labels, reduction="none")
+        return -loss.expm1().log().numpy()
 
+    def auc(scores):
+        return roc_auc_score(np.arange(len(scores)) < 150, scores)
+
+    model = trained(slice(600))
     outcome = fedunlearn.unlearn(model, forget=forget, retain=retain, unseen=unseen)
-    assert auc(model) > 0.7
-    assert auc(outcome.candidate) == pytest.approx(0.5, abs=0.05)
+    before, after, exact = map(log_odds, (model, outcome.candidate, trained(slice(150, 600))))
+    assert auc(before) > 0.7
+    assert auc(after) == pytest.approx(0.5, abs=0.05)
+    assert auc(before - after) <= auc(before - exact) + 0.05
     assert outcome.verdict == "inconclusive"
+
+
+def test_a_smaller_lead_moves_fewer_records():
+    placements = np.array([0.2, 0.9, 0.6, 1.0, 0.8])  # each adds a fifth of its lead over 0.4
+    moved = [np.flatnonzero(fewest_to_move(placements, lead)).tolist() for lead in (0.1, 0.2, 0.25)]
+    assert moved == [[3], [1, 3], [1, 3, 4]]
 
 
 def test_a_refused_request_stays_open_for_another_method(cli, marked):
@@ -137,3 +154,35 @@ def test_closing_a_classs_output_alone_is_not_forgetting(cli, marked):
     assert receipt["forget_set"]["of_class"]["label_rate"]["after"] == 0
     assert receipt["verdict"] == "not-forgotten"
     assert "original last layer" in receipt["refusals"][0]
+
+
+def test_a_method_that_cannot_serve_a_request_says_what_will_happen(cli, tiny):
+    outside = sets("method.region.row=999", "method.region.column=0", "method.region.size=2")
+    what = ["--client", "north", "--patient", "patient-3", "--method", "maverick-paper", *outside]
+    error = " ".join(cli("forget", tiny, *what, code=1).err.split())
+    assert "outside the image. A retraining makes the request exact by its due date." in error
+
+
+def test_an_error_in_grad_cam_blocks_no_commit(cli, marked, monkeypatch, caplog):
+    def fail(*arguments, **keywords):
+        raise RuntimeError("no hook fired")
+
+    monkeypatch.setattr("captum.attr.LayerGradCam.attribute", fail)
+    receipt = cli.forget(marked, "client-0", "--records", marked_ids(marked))
+    assert "No Grad-CAM maps" in caplog.text
+    assert receipt["model_before"] != receipt["model_after"] == model_of(marked)
+
+
+def test_records_filed_again_in_pieces_overrule_no_refusal(cli, marked, tmp_path):
+    idle = [
+        *("--method", "maverick-paper"),
+        *sets("method.lr=0", "method.batch-norm=frozen", "method.draws=1"),
+    ]
+    ids = marked_ids(marked).read_text().split()[:18]
+    first = cli.forget(marked, "client-0", "--records", id_file(tmp_path, ids), *idle, code=3)
+    for piece in (ids[:9], ids[9:]):
+        what = ["--client", "client-0", "--records", id_file(tmp_path, piece)]
+        cli("forget", marked, *what, *idle, code=None)
+    again = cli("forget", marked, "--request", first["request"], *idle, "--json", code=3).json
+    assert first["verdict"] == again["verdict"] == "not-forgotten"
+    assert again["status"] == "open"
