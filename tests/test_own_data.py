@@ -11,7 +11,8 @@ from torchvision import models
 
 from fedunlearn.data.holdout import with_reference
 from fedunlearn.data.sources import load_dataset
-from fedunlearn.settings import Settings
+from fedunlearn.models.weights_file import read_weights
+from fedunlearn.settings import Blueprint, Model, Settings
 from fedunlearn.store.federation import Federation
 from tests.conftest import SMALL, id_file, sets, snapshot
 from tests.networks import small
@@ -210,3 +211,13 @@ def test_a_model_that_cannot_work_is_refused(setting, cause, cli, tmp_path, monk
     save_file(small(10).state_dict(), "other.safetensors")
     assert cause in cli("train", "new", "--set", setting, code=2).err
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module."])
+def test_weights_that_were_saved_through_a_wrapper_load(prefix, tmp_path):
+    plain = small(3).state_dict()
+    save_file({prefix + name: tensor for name, tensor in plain.items()}, tmp_path / "w")
+    blueprint = Blueprint.of(Model(name="tests.networks:small"), "abc", 28, 0)
+    assert np.array_equal(
+        read_weights(tmp_path / "w", blueprint)["0.0.weight"], plain["0.0.weight"]
+    )

@@ -1,7 +1,7 @@
 """Weights as users bring and take them: safetensors that plain torchvision loads."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -14,6 +14,9 @@ from fedunlearn.models.small_maps import unfolded_weights
 from fedunlearn.settings import Blueprint
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.weights import Weights, is_finite
+
+WRAPPERS = ("module", "_orig_mod")
+"""What `DataParallel`, `DistributedDataParallel` and `torch.compile` put before each name."""
 
 
 def write_model(
@@ -47,6 +50,7 @@ def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) ->
         ) from None
     model = Classifier.build(blueprint, Hardware())
     wanted = unfolded_weights(model.network)
+    given = {_unwrapped(name, wanted): tensor for name, tensor in given.items()}
     head = next(name for name, module in model.network.named_modules() if module is model.head)
     fitting = {
         name: given[name].to(like.dtype)
@@ -67,3 +71,9 @@ def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) ->
     if not is_finite(weights):
         raise BadInput(f"{file} has weights that are not finite.")
     return weights
+
+
+def _unwrapped(name: str, wanted: Container[str]) -> str:
+    """Return a tensor's name without wrappers' prefixes, unless the network has them too."""
+    prefix, _, rest = name.partition(".")
+    return _unwrapped(rest, wanted) if prefix in WRAPPERS and name not in wanted else name
