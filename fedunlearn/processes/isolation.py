@@ -72,7 +72,10 @@ def environment(folder: Path) -> dict[str, str]:
         home.mkdir()
         # Ray asks cloud metadata services unless this file exists. No variable turns that off.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        (home / ".medmnist").symlink_to(Path.home() / ".medmnist")
+        # Downloads outlive the run. With a read-only home they go to the private folder instead.
+        with contextlib.suppress(OSError):
+            (downloads := Path.home() / ".medmnist").mkdir(mode=0o700, exist_ok=True)
+            (home / ".medmnist").symlink_to(downloads)
     programs = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
     direct = ["127.0.0.1", "localhost", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")]
     unproxied = dict.fromkeys(["NO_PROXY", "no_proxy"], ",".join(filter(None, direct)))
