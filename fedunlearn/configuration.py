@@ -31,14 +31,18 @@ S = TypeVar("S", bound=Section)
 
 
 def gather(file: Path | None, pairs: Iterable[str], **flags: object) -> Given:
-    """Merge a YAML file, `key=value` pairs and flags; the later source wins."""
-    given = dotted(read_yaml(file)) if file else {}
+    """Merge a YAML file, `key=value` pairs and flags.
+
+    The later source wins. Within one source, a key may have only one value.
+    """
+    from_file = dotted(read_yaml(file)) if file else {}
+    from_pairs: Given = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
             raise BadInput(f'The setting "{pair}" is not of the form key=value.')
-        given |= dotted({key: value.strip()})
-    return given | dotted({key: value for key, value in flags.items() if value is not None})
+        _add(from_pairs, dotted({key: value.strip()}))
+    return from_file | from_pairs | dotted(flags)
 
 
 def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Given:
@@ -46,10 +50,17 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Given:
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("_", "-")
         if isinstance(value, Mapping):
-            flat |= dotted(value, f"{key}.")
+            _add(flat, dotted(value, f"{key}."))
         elif value is not None:
-            flat[key] = value
+            _add(flat, {key: value})
     return flat
+
+
+def _add(given: Given, more: Given) -> None:
+    for key, value in more.items():
+        if key in given and given[key] != value:
+            raise BadInput(f'The setting {key} is given twice, as "{given[key]}" and "{value}".')
+        given[key] = value
 
 
 def split_off(given: Given, *prefixes: str) -> tuple[Given, Given]:
@@ -74,7 +85,7 @@ def parse(section: type[S], given: Given, *, prefix: str = "") -> S:
         return section.model_validate(tree)
     except ValidationError as error:
         first = error.errors()[0]
-        key = prefix + ".".join(map(str, first["loc"]))
+        key = prefix + ".".join(part for part in first["loc"] if isinstance(part, str))
         shown = f'{key}="{given[key]}"' if key in given else key.rstrip(".")
         raise BadInput(f"Bad setting {shown}: {first['msg']}.") from None
 

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from fedunlearn.errors import BadInput
+from fedunlearn.text_file import read_text
 
 MOST_BYTES = 256_000
 MOST_VALUES = 20_000
@@ -16,13 +17,10 @@ MERGE = "<<"
 
 def read_yaml(file: Path) -> dict[str, Any]:
     try:
-        with file.open("rb") as stream:
-            content = stream.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise BadInput(f"{file} is too large for settings; the limit is {MOST_BYTES:,} bytes.")
-        root = yaml.compose(content, yaml.SafeLoader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise BadInput(f"Cannot read {file}: {' '.join(str(error).split())}") from None
+        root = yaml.compose(read_text(file, max_bytes=MOST_BYTES), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split()).replace('"<unicode string>", ', "")
+        raise BadInput(f"Cannot read {file}: {cause}") from None
     budget = iter(range(MOST_VALUES))
 
     def value(node: yaml.Node, depth: int) -> Any:
