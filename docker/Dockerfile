@@ -29,7 +29,7 @@ RUN case "$TORCH" in \
 
 COPY . /usr/src/fedunlearn
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir /usr/src/fedunlearn
+RUN pip install --no-cache-dir "/usr/src/fedunlearn[dicom]"
 
 # A new volume takes its owner and mode from the directory that it is mounted on.
 ARG UID

@@ -5,7 +5,7 @@ from collections.abc import Sized
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from fedunlearn.configuration import Section
 
@@ -21,6 +21,22 @@ def _absolute(path: str) -> str:
 
 Location = Annotated[str, AfterValidator(_absolute)]
 """A path, made absolute, so that it means the same to every process and later command."""
+
+
+def _as_pair(value: object) -> object:
+    if isinstance(value, str) and len(value := value.strip("[]()").split(",")) != 2:
+        raise ValueError("give two numbers, as in -1000,400")
+    return value
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("the first number must be below the second")
+    return pair
+
+
+Range = Annotated[tuple[float, float], BeforeValidator(_as_pair), AfterValidator(_rising)]
+"""The pixel values that become black and white."""
 
 
 class Columns(Section):
@@ -39,6 +55,10 @@ class ImageFiles(Section):
     suffix: str = ""
     bits: int | None = Field(None, ge=8, le=16)
     """How many bits of a 16-bit file are in use. By default, as many as the brightest needs."""
+    float_range: Range | None = None
+    """The scale of float, signed and 32-bit files. By default, the data set's own range."""
+    window: Range | None = None
+    """One scale for every file of more than 8 bits. It replaces a DICOM file's own window."""
     most_pixels: int = Field(64_000_000, ge=1, le=170_000_000)
 
     @field_validator("suffix")
@@ -74,6 +94,8 @@ class Source(Section):
     @field_validator("dataset")
     @classmethod
     def _name_or_location(cls, dataset: str) -> str:
+        if not dataset.strip():
+            raise ValueError("it is empty; give a name, a folder, a CSV manifest or an .npz")
         is_word = re.fullmatch(r"[\w-]+", dataset) and not Path(dataset).exists()
         return dataset if is_word or NAMED_SET.fullmatch(dataset) else _absolute(dataset)
 
@@ -182,7 +204,7 @@ class Runtime(Section):
 
 
 class Settings(Source):
-    clients: int = Field(10, ge=1)
+    clients: int = Field(10, ge=1, le=1_000_000)
     rounds: int = Field(20, ge=1)
     seed: int = Field(0, ge=0)
     keep_history: bool = False

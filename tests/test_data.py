@@ -1,18 +1,24 @@
+import hashlib
 import shutil
+import tracemalloc
+from pathlib import Path
 
+import medmnist
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedunlearn.configuration import gather, parse
-from fedunlearn.data.dataset import Dataset
-from fedunlearn.data.id_list import read_ids
+from fedunlearn.data.dataset import Dataset, class_index, find_names
+from fedunlearn.data.id_list import read_ids, read_patients
+from fedunlearn.data.npz import read_npz
 from fedunlearn.data.partition import assign_clients
 from fedunlearn.data.records import Records
 from fedunlearn.data.scenario import give_class, plant
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.errors import BadInput
+from fedunlearn.processes.isolation import environment
 from fedunlearn.settings import ClassOwner, Marker, Partition, Settings
 
 
@@ -67,6 +73,8 @@ def test_a_class_owner_gets_the_whole_class():
         "\ufeff007\r\n\r\n  Ä 1 \r\n007",
         '"007"\r"Ä 1"\r',
         "id\n007\nÄ 1\n",
+        "id,note\n007,\n\ufeffid,note\nÄ 1,\n",
+        'id,note\n007,"two\nlines" \nÄ 1,\n',
         "sep=;\nWithdrawn in March;\n\nid;note\n007;\nÄ 1;\n",
         "\ufeffnote; ID \r\nx;007\r\n;\r\ny;Ä 1\r\n",
         'Id\tnote\n007\t"a\tb"\nÄ 1\t\n',
@@ -84,13 +92,64 @@ def test_an_id_list_reads_the_same_however_it_was_saved(content, tmp_path):
         (b"id,note\n,forgot the id\n", "has no id in row 2"),
         (b"id\n1,2\n", "more cells than columns"),
         (b"id,ID\n1,2\n", "more than one"),
-        ("7\n".encode("utf-16"), "not UTF-8"),
+        ("7\n".encode("utf-16-le"), "not plain text"),
+        (b"A1\nA2\nid,note\nA3,x\n", "header below row 2"),
+        (b"x;A1\nnote;id\ny;A3\n", "header below row 1"),
+        (b"No Finding/a.png,x\nid,note\nMass/1.png,x\n", "header below row 1"),
+        (b"A1\nid\nA3\n", "header below row 1"),
+        (b'A1\n"A2\nA3\n', "quote in row 2"),
+        (b'id,note\nA1,"open\nA2,x', "quote in row 2"),
+        (b'id,note\nA1,"open\nA2,"closed"\n', "quote in row 2"),
+        (b'id,note\nA1,"\nA2,"\nA3,x\n', "quote in row 2"),
     ],
 )
 def test_a_doubtful_id_list_is_refused(content, cause, tmp_path):
     (tmp_path / "ids").write_bytes(content)
     with pytest.raises(BadInput, match=cause):
         read_ids(tmp_path / "ids")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "Ä1", "œ€", "12"])
+def test_even_a_short_file_is_read_in_each_usual_encoding(encoding, name, tmp_path):
+    (file := tmp_path / "file").write_bytes(name.encode(encoding))
+    assert read_ids(file) == [name]
+    file.write_bytes(f"dataset: {name}".encode(encoding))
+    assert gather(file, []) == {"dataset": name}
+
+
+@pytest.mark.parametrize("text", ["P1\nP2\nP1", "patient\nP1\nP2", "id;Patient_ID\n1;P1\n2;P2"])
+def test_a_patient_list_is_one_a_line_or_a_column(text, tmp_path):
+    (tmp_path / "patients").write_text(text)
+    assert read_patients(tmp_path / "patients") == ["P1", "P2"]
+
+
+def test_a_name_is_found_by_its_spelling_and_else_by_its_value():
+    known = ["1.0", "007", "2", "2.0", "1.0", "", "1.10", "a/b.png", "1.000"]
+    expected = {"1": [0, 4], "7": [], "2": [2], "2.00": [2, 3], "": [], "1.1": [], "a\\b.png": [7]}
+    assert find_names(expected, known) == expected
+    assert find_names(["2"], known, every_spelling=True) == {"2": [2, 3]}
+
+
+@pytest.mark.parametrize(
+    ("label", "classes", "meant"),
+    [
+        ("1", ["-1.0", "0.0", "1.0"], "1.0"),
+        ("-1", ["-1.0", "0.0", "1.0"], "-1.0"),
+        ("1.0", ["1", "2"], "1"),
+        ("1", ["benign", "malignant"], "malignant"),
+        ("1", ["grade 0", "grade 1"], "grade 1"),
+        ("2", ["-1.0", "0.0", "1.0"], None),
+        ("0", ["0.5", "1.5"], None),
+        ("1", ["grade 1", "grade 2"], None),
+    ],
+)
+def test_a_number_never_finds_another_class(label, classes, meant):
+    if meant:
+        assert classes[class_index(label, classes)] == meant
+    else:
+        with pytest.raises(BadInput):
+            class_index(label, classes)
 
 
 def test_flags_beat_pairs_which_beat_the_file(tmp_path):
@@ -104,11 +163,16 @@ def test_flags_beat_pairs_which_beat_the_file(tmp_path):
 
 
 @pytest.mark.parametrize(("size", "file"), [(28, "breastmnist.npz"), (64, "breastmnist_64.npz")])
-def test_medmnist_is_found_by_name_and_size(size, file, tiny_arrays, tmp_path):
+def test_medmnist_is_found_by_name_and_size(size, file, monkeypatch, tmp_path):
     arrays = {f"{s}_images": np.zeros((4, size, size), np.uint8) for s in ("train", "val", "test")}
     arrays |= {f"{s}_labels": np.array([[0], [1], [0], [1]]) for s in ("train", "val", "test")}
     np.savez(tmp_path / file, **arrays)
-    dataset = load_dataset(Settings(dataset="BreastMNIST", image_size=size, data_dir=str(tmp_path)))
+    settings = Settings(dataset="BreastMNIST", image_size=size, data_dir=str(tmp_path))
+    with pytest.raises(BadInput, match=f"MD5 differs.*--dataset {tmp_path / file}"):
+        load_dataset(settings)
+    checksum = hashlib.md5((tmp_path / file).read_bytes()).hexdigest()
+    monkeypatch.setitem(medmnist.INFO["breastmnist"], "MD5" if size == 28 else "MD5_64", checksum)
+    dataset = load_dataset(settings)
     assert dataset.classes == ["malignant", "normal, benign"]
     assert dataset.part("train").records.images.shape == (4, size, size, 1)
 
@@ -120,3 +184,33 @@ def test_a_missing_medmnist_file_is_downloaded_by_its_package(tiny_file, tmp_pat
     monkeypatch.setattr("torchvision.datasets.utils.download_url", download)
     dataset = load_dataset(Settings(dataset="bloodmnist", data_dir=str(tmp_path / "new")))
     assert (len(dataset.part("train")), dataset.classes[0]) == (90, "basophil")
+
+
+def test_an_isolated_download_reaches_a_home_that_had_no_folder_for_it(tmp_path, monkeypatch):
+    for name in ("account", "run"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "account"))
+    Path(environment(tmp_path / "run")["HOME"], ".medmnist", "set.npz").touch()
+    assert (tmp_path / "account/.medmnist/set.npz").exists()
+
+
+def test_an_npz_is_loaded_with_one_copy_of_its_images(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(300, 224, 224), dtype=np.uint8)
+    arrays = {"train_images": images[:200], "train_labels": np.arange(200) % 2}
+    np.savez(tmp_path / "a.npz", **arrays, test_images=images[200:], test_labels=np.zeros(100))
+    tracemalloc.start()
+    dataset = read_npz(tmp_path / "a.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.3 * images.nbytes
+    assert np.array_equal(dataset.records.images[..., 0], images)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_an_npz_may_be_one_hot_and_in_either_memory_order(order, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8)
+    labels = [2, 0, 1, 1, 0, 2]
+    np.savez(tmp_path / "a.npz", train_images=images.copy(order), train_labels=np.eye(3)[labels])
+    records = read_npz(tmp_path / "a.npz").records
+    assert records.labels.tolist() == labels
+    assert np.array_equal(records.images, images)

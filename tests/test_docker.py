@@ -168,3 +168,11 @@ def test_the_demo_tells_the_story_of_the_deployed_demo() -> None:
     assert dotted(yaml.safe_load(DEMO["configs"]["demo"]["content"])) == settings
     rounds = parsed(calls_of(DEMO["services"]["story"])[0])["rounds"]
     assert rounds == settings["rounds"] + demo.ROUNDS_AFTER
+
+
+def test_the_images_have_the_decoders_for_compressed_dicom() -> None:
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (extra,) = re.findall(r"/usr/src/fedunlearn\[(\w+)\]", " ".join(instructions("package", "RUN")))
+    assert "pyjpegls" in extras[extra]

@@ -1,18 +1,30 @@
-"""A data set as it comes from its source, before it is dealt to clients."""
+"""A data set as it comes from its source, before it is dealt to clients, and its names."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedunlearn.data.records import Integers, Mask, Records
-from fedunlearn.errors import unknown
+from fedunlearn.errors import BadInput, unknown
 
 Names = NDArray[np.str_]
+
+BLANKS = frozenset(
+    {"", "na", "n/a", "nan", "null", "<na>", "#n/a", "#na"}
+    | {"#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}
+)
+"""What R, pandas, databases and spreadsheets write in a cell that has no value, in lower case."""
+_NUMBER = re.compile(r"[-+\u2212]?\d+([.,]\d+)?([eE][-+]\d+)?")
+# An exponent needs its sign, since "12e3" is a likely id.
+_RESPELLED_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})([.,]0+|(\.[0-9]+)?[eE][-+][0-9]{1,2})?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
+"""One or a thousand, depending on the country."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,13 @@ class Dataset:
     public: bool = False
     """Anyone may see its images, so a reference set can be split off its validation data."""
     notes: list[str] = field(default_factory=list)
+    """For the user. They quote no id and no patient, since a run's log may hold them."""
     bits: int | None = None
-    """The scale of its 16-bit files, if it has any."""
+    """The scale of its 16-bit files, if it has any. DICOM files state their own."""
+    float_range: tuple[float, float] | None = None
+    """The scale of its float, signed and 32-bit files, if it has any."""
+    overlapping_patients: list[str] = field(default_factory=list)
+    """The patients that its source has in several splits."""
 
     def __len__(self) -> int:
         return len(self.records)
@@ -58,24 +75,78 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
+def counted(count: int, noun: str = "image") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name
 
 
-def class_index(label: str, classes: Sequence[str]) -> int:
-    """Find a class by its name, or else by its number."""
+def name_key(name: str) -> str:
+    """Return what all spellings of a name share: `1` and `1.0` have one key, `007` its own."""
+    name = canonical(name).replace("\xa0", " ").replace("\\", "/")
+    signed = name.replace("\u2212", "-")
+    if _RESPELLED_NUMBER.fullmatch(signed) and not _THOUSANDS.fullmatch(signed):
+        number = Decimal(signed.replace(",", "."))
+        if number == number.to_integral_value():
+            return str(int(number))
+    return name
+
+
+def one_spelling(names: Sequence[str]) -> list[str]:
+    """Write each value of a column in the shortest of the spellings that it has there."""
+    keys = {name: name_key(name) for name in set(names)}
+    longest_first = sorted(keys, key=lambda name: (len(name), name), reverse=True)
+    spelling = {keys[name]: name for name in longest_first}
+    return [spelling[keys[name]] for name in names]
+
+
+def find_names(
+    wanted: Iterable[str], known: Sequence[str], *, every_spelling: bool = False
+) -> dict[str, list[int]]:
+    """Return the rows of `known` for each wanted name; an empty list if it has none.
+
+    Rows with the exact spelling win. Without any, or with `every_spelling`, `1` finds `1.0` too.
+    """
+    rows: dict[str, list[int]] = {}
+    for row, name in enumerate(known):
+        if name:
+            rows.setdefault(name_key(name), []).append(row)
+    found = {}
+    for name in wanted:
+        equal = rows.get(name_key(name), [])
+        exact = [row for row in equal if known[row] == canonical(name)]
+        found[name] = list(equal if every_spelling else exact or equal)
+    return found
+
+
+def class_index(label: str, classes: Sequence[str], *, by_number: bool = False) -> int:
+    """Find a class by its name, or else by its number from 0 where that cannot mislead.
+
+    Among "grade 1" and "grade 2", `1` is refused: it is the number of the second. `by_number` is
+    for callers that do mean the number, such as a marker's label or an `.npz` file's.
+    """
     label = canonical(label)
     if label in classes:
         return classes.index(label)
-    # Among classes named 1, 2 and 3, "0" is a mistake, not the first of them.
-    if label.isdecimal() and int(label) < len(classes) and not any(map(str.isdecimal, classes)):
+    is_number = label.isdecimal() and int(label) < len(classes)
+    if is_number and by_number and not any(map(str.isdecimal, classes)):
         return int(label)
-    raise unknown("class", label, classes)
+    if len(places := find_names([label], classes)[label]) == 1:
+        return places[0]
+    if not is_number or any(map(_NUMBER.fullmatch, classes)):
+        raise unknown("class", label, classes)
+    numbered = classes[int(label)]
+    namesakes = [name for name in classes if int(label) in map(int, re.findall(r"\d+", name))]
+    if namesakes and numbered not in namesakes:
+        raise BadInput(f'The class "{label}" may be "{namesakes[0]}" or "{numbered}"; name it.')
+    return int(label)
 
 
 def client_name(name: str, clients: Sequence[str]) -> str:
-    """Find a client by its name; `3` also finds `client-3`."""
-    for spelling in (canonical(name), f"client-{name}"):
-        if spelling in clients:
-            return spelling
+    """Find a client by its name; `3` also finds `3.0` and `client-3`."""
+    for places in find_names([name, f"client-{name}"], clients).values():
+        if len(places) == 1:
+            return clients[places[0]]
     raise unknown("client", name, clients)

@@ -1,115 +1,234 @@
 """Decodes image files, in parallel, to square RGB pixels from 0 to 255."""
 
+import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedunlearn.data.cache import scratch
-from fedunlearn.data.dicom import read_dicom
+from fedunlearn.data.dataset import counted
+from fedunlearn.data.dicom import HEAD_BYTES, is_dicom, read_dicom
+from fedunlearn.data.pixels import Extent, NoImage, Pixels, Refused, Scale, check_size
 from fedunlearn.data.records import Images
-from fedunlearn.data.refusal import Refused, check_size
 from fedunlearn.errors import one_line
-from fedunlearn.settings import Source
+from fedunlearn.progress import Progress, Reporter
+from fedunlearn.settings import ImageFiles, Source
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom", ".ima"}
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SMALLEST_SIZE, LARGEST_DEFAULT_SIZE = 8, 64
-WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 FILES_A_TASK = 64
+PROGRESS_STEPS = 20
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs each odd tag
+logging.getLogger("imagecodecs").setLevel(logging.CRITICAL)
+
+
+@dataclass
+class Decoded:
+    """A row of `images` for each file, and what went wrong, by row."""
+
+    images: Images
+    scale: Scale
+    failures: dict[int, str] = field(default_factory=dict)
+    not_images: set[int] = field(default_factory=set)
+    """The failures that are sound files of another kind."""
+    notes: list[str] = field(default_factory=list)
 
 
 def decode_all(
-    paths: Sequence[Path | None], source: Source, *, near: Path
-) -> tuple[Images, dict[int, str], int | None]:
-    """Return the images, why some rows have none, and the bits in use if any had more than 8."""
-    limit = source.images.most_pixels
-    failures: dict[int, str] = {}
-    peaks: dict[int, int] = {}
+    paths: Sequence[Path | None], source: Source, *, near: Path, report: Reporter | None = None
+) -> Decoded:
+    """Decode every file into a scratch file on the disk of `near`."""
+    settings = source.images
+    extents: dict[int, Extent] = {}
 
-    def decode(rows: Iterable[int], white: int) -> None:
-        for row in rows:
-            if path := paths[row]:
-                try:
-                    image, peak = _read(path, size, white, limit)
-                    images[row] = np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
-                    peaks.update({row: peak} if peak else {})
-                # Decoders raise nearly every kind of error for a damaged file.
-                except Exception as error:
-                    failures[row] = _why(path, error)
-
-    def in_parallel(rows: Sequence[int], white: int) -> None:
-        tasks = (rows[start : start + FILES_A_TASK] for start in range(0, len(rows), FILES_A_TASK))
-        with ThreadPoolExecutor(_cores()) as pool:
-            list(pool.map(lambda task: decode(task, white), tasks))
+    def decode(row: int) -> None:
+        if not (path := paths[row]):
+            return
+        try:
+            image, extent = _read(path, size, decoded.scale, settings)
+            decoded.images[row] = np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+            if extent:
+                extents[row] = extent
+        # Decoders raise nearly every kind of error for a damaged file.
+        except Exception as error:
+            decoded.failures[row] = _why(path, error)
+            if isinstance(error, NoImage):
+                decoded.not_images.add(row)
 
     with warnings.catch_warnings(action="ignore"):
-        size = source.image_size or _usual_size(paths, limit)
-        images = scratch((len(paths), size, size, 3), near)
-        given = 2**source.images.bits - 1 if source.images.bits else None
-        in_parallel(range(len(paths)), given or WHITES[-1])
-        # Scanners put 10 to 14 bits into 16-bit files. The whole set shares one scale, so that a
-        # dark image stays dark.
-        white = given or next(white for white in WHITES if white >= max(peaks.values(), default=0))
-        if white != (given or WHITES[-1]):
-            in_parallel(list(peaks), white)
-    return images, dict(sorted(failures.items())), white.bit_length() if peaks else None
+        usual_size, guess = _sample(paths, settings)
+        size = source.image_size or usual_size
+        decoded = Decoded(scratch((len(paths), size, size, 3), near), guess)
+        _in_parallel("Decoding images", decode, range(len(paths)), report)
+        decoded.scale = scale = Scale.fit(extents.values(), settings)
+        stale = [row for row, e in extents.items() if scale.range_for(e) != guess.range_for(e)]
+        _in_parallel("Rescaling images", decode, stale, report)
+    _check_scale(decoded, extents, paths)
+    decoded.failures = dict(sorted(decoded.failures.items()))
+    return decoded
 
 
-def _cores() -> int:
+def is_image(path: Path) -> bool:
+    """Tell by a file's name, or else by its content."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    try:
+        if is_dicom(head := _head(path)) or head.startswith(TIFF_SIGNATURES):
+            return True
+        Image.open(path, formats=FORMATS).close()
+    except UnidentifiedImageError:
+        return False
+    except (OSError, Image.DecompressionBombError):
+        pass  # decoding it will name the cause
+    return True
+
+
+def _in_parallel(
+    task: str, work: Callable[[int], None], rows: Sequence[int], report: Reporter | None
+) -> None:
     import joblib
 
-    return int(joblib.cpu_count())
+    def run(start: int) -> int:
+        for row in (batch := rows[start : start + FILES_A_TASK]):
+            work(row)
+        return start + len(batch)
+
+    reported, total = 0, len(rows)
+    if report and rows:
+        report(Progress(task=task, done=0, total=total))
+    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+        for done in pool.map(run, range(0, total, FILES_A_TASK)):
+            if report and (done == total or done - reported >= total / PROGRESS_STEPS):
+                report(Progress(task=task, done=(reported := done), total=total))
 
 
-def _usual_size(paths: Sequence[Path | None], limit: int) -> int:
-    sides = []
+def _sample(paths: Sequence[Path | None], settings: ImageFiles) -> tuple[int, Scale]:
+    """Return the usual size of a few images, and their scale, which most often fits the rest."""
+    sides, extents = [], []
     for path in filter(None, paths[:: max(1, len(paths) // 15)]):
         with suppress(Exception):
-            sides.append(max(_read(path, LARGEST_DEFAULT_SIZE, WHITES[-1], limit)[0].size))
-    return int(np.clip(np.median(sides or [0]), SMALLEST_SIZE, LARGEST_DEFAULT_SIZE))
+            image, extent = _read(path, LARGEST_DEFAULT_SIZE, Scale(), settings)
+            sides.append(max(image.size))
+            extents += [extent] if extent else []
+    size = int(np.clip(np.median(sides or [0]), SMALLEST_SIZE, LARGEST_DEFAULT_SIZE))
+    return size, Scale.fit(extents, settings)
 
 
-def _read(path: Path, size: int, white: int, limit: int) -> tuple[Image.Image, int]:
-    """Return an upright RGB image, and its highest value if it was scaled by `white`."""
+def _check_scale(
+    decoded: Decoded, extents: dict[int, Extent], paths: Sequence[Path | None]
+) -> None:
+    """Refuse what has more bits than the settings give. A float range may be exceeded."""
+    scale, clipped = decoded.scale, 0
+    for row, extent in extents.items():
+        black, white = scale.range_for(extent)
+        if scale.takes_float_range(extent):
+            clipped += extent.low < black or extent.high > white
+        elif extent.high > white and (path := paths[row]):
+            decoded.failures[row] = (
+                f"{path.name} has values up to {extent.high:.0f}, but images.bits is {scale.bits}"
+            )
+    if clipped:
+        decoded.notes.append(f"Clipped {counted(clipped)} to images.float-range.")
+
+
+def _read(
+    path: Path, size: int, scale: Scale, settings: ImageFiles
+) -> tuple[Image.Image, Extent | None]:
+    """Return an upright RGB image, and its extent if it depends on the data set's scale."""
+    head = _head(path)
+    content: Image.Image | Pixels
+    if is_dicom(head):
+        content = read_dicom(path, settings)
+    elif head.startswith(TIFF_SIGNATURES):
+        content = _read_tiff(path, size, settings.most_pixels)
+    else:
+        content = _read_with_pillow(path, size, settings.most_pixels)
+    if isinstance(content, Image.Image):
+        return content, None
+    if limits := content.range or settings.window:
+        return content.to_image(*limits), None
+    extent = content.extent()
+    return content.to_image(*scale.range_for(extent)), extent
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(HEAD_BYTES)
+
+
+def _read_with_pillow(path: Path, size: int, limit: int, page: int = 0) -> Image.Image | Pixels:
     try:
         file = Image.open(path, formats=FORMATS)
     except UnidentifiedImageError:
-        return _from_numbers(read_dicom(path, limit), white)
+        raise Refused("is no PNG, JPEG, TIFF or DICOM image") from None
     with file:
+        file.seek(page)
         check_size(*file.size, limit)
-        if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
-            raise Refused("has several pages; a record is one image")
+        if file.format == "PNG" and str(file.tile[0].args).endswith(";16B") and file.mode != "I;16":
+            import imagecodecs  # Pillow would keep only the high byte of each colour
+
+            values = imagecodecs.png_decode(path.read_bytes())
+            orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
+            return _with_channels(values, has_alpha=values.shape[2] != 3, orientation=orientation)
         file.draft(None, (4 * size, 4 * size))  # a large JPEG is decoded at a fraction of its size
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith(("I", "F")):
-        return _from_numbers(np.asarray(image), white)
+        return Pixels(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return image.convert("RGB"), 0
+    return image.convert("RGB")
 
 
-def _from_numbers(values: NDArray[Any], white: int) -> tuple[Image.Image, int]:
-    """Scale to 8 bits. Values that fit no known scale are stretched over their own range."""
-    if not np.isfinite(values).all():
-        raise Refused("has pixels that are not finite")
-    low, high, peak = float(values.min()), float(values.max()), 0
-    if values.dtype == np.uint8:
-        low, high = 0, 255
-    elif values.dtype.kind == "f" and low >= 0 and high <= 1:
-        low, high = 0, 1
-    elif values.dtype.kind != "f" and low >= 0 and high <= WHITES[-1]:
-        if high > white:
-            raise Refused(f"has values up to {high:.0f}, but images.bits is {white.bit_length()}")
-        low, high, peak = 0, white, int(high)
-    pixels = (values.astype(np.float32) - low) * (255 / max(high - low, 1e-12))
-    return Image.fromarray(pixels.round().astype(np.uint8)).convert("RGB"), peak
+def _read_tiff(path: Path, size: int, limit: int) -> Image.Image | Pixels:
+    """Read the one page that is no thumbnail. Pillow reads it only if it has 8 bits or fewer."""
+    from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
+
+    with TiffFile(path) as file:
+        pages = [page.aspage() for page in file.pages]
+        if not (full := [page for page in pages if not (page.is_reduced or page.is_mask)] or pages):
+            raise Refused("is a TIFF file without a page; is it truncated?")
+        if len(full) > 1 or (page := full[0]).imagedepth > 1:
+            raise Refused("has several pages; a record is one image")
+        check_size(page.imagewidth, page.imagelength, limit)
+        is_grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+        is_deep = page.dtype not in (np.uint8, np.bool_)
+        if not (is_deep and (is_grey or page.photometric == PHOTOMETRIC.RGB)):
+            return _read_with_pillow(path, size, limit, pages.index(page))
+        has_alpha = page.extrasamples[-1:] == (EXTRASAMPLE.UNASSALPHA,)
+        if is_grey and page.samplesperpixel - has_alpha not in (1, 3):
+            raise Refused(f"has {page.samplesperpixel} channels; an image is grey or RGB")
+        values = page.asarray()
+        return _with_channels(
+            np.moveaxis(values, page.axes.index("S"), 2) if "S" in page.axes else values[..., None],
+            has_alpha=has_alpha,
+            orientation=int(page.tags.valueof("Orientation", 1)),
+            inverted=page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE,
+        )
+
+
+def _with_channels(
+    values: NDArray[Any], *, has_alpha: bool, orientation: int, inverted: bool = False
+) -> Pixels:
+    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+    return Pixels(
+        values[..., :3] if values.shape[2] >= 3 else values[..., 0],
+        inverted=inverted,
+        opacity=(values[..., -1] / opaque).clip(0, 1) if has_alpha else None,
+        orientation=orientation,
+    )
 
 
 def _why(path: Path, error: Exception) -> str:

@@ -1,68 +1,173 @@
-"""Lists the records of a CSV manifest."""
+"""Lists the records of a CSV manifest, and finds their images."""
 
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+import filecmp
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from fedunlearn.data.dataset import canonical
+from fedunlearn.data.dataset import BLANKS, canonical, counted, name_key
+from fedunlearn.data.folders import MASK_FOLDER, files_below
+from fedunlearn.data.images import SUFFIXES
 from fedunlearn.data.listing import Entry, Listing
-from fedunlearn.data.tables import Table, heading, read_table
+from fedunlearn.data.tables import DELIMITERS, Table, heading, parse_table, split_rows
 from fedunlearn.errors import BadInput
 from fedunlearn.settings import Columns, Source
+from fedunlearn.text_file import read_text
+
+PATIENT_BLANKS = BLANKS | {"none", "-"}
+"""Either may name a class, but no patient."""
+FLAGS = {"1": 1, "true": 1, "0": 0, "false": 0, "-1": -1, "": 0}
+ONE_CLASS_EACH = "each image needs exactly one class"
 
 
 def list_manifest(path: Path, source: Source) -> Listing:
-    """Without an id column, a record's id is its image cell."""
+    """List a manifest's rows. Without an id column, a record's id is its image cell."""
     table = _table(path, source.columns)
     names = {part: _name_in(table, part, name) for part, name in dict(source.columns).items()}
-    cells = {part: table.column(name) if table.has(name) else None for part, name in names.items()}
-    unused = [name for name in table.header if name and name not in map(heading, names.values())]
-    notes = [f"Columns not used: {', '.join(unused)}. The settings columns.* can name them."]
-    folder, find = Path(source.images.folder or path.parent), file_finder()
+    cells = {part: table.column(name) for part, name in names.items() if table.has(name)}
+    used = set(map(heading, names.values()))
+    unused = [title for title in table.titles if title and heading(title) not in used]
+    notes = []
+    if "label" not in cells:
+        cells["label"], hot = _labels_from_one_hot(table, unused)
+        unused = [title for title in unused if title not in hot]
+        notes.append(f"The labels are read from the one-hot columns {', '.join(hot)}.")
+    if unused:
+        notes.append(
+            f"Columns not used: {', '.join(unused)}. The settings columns.* can name them."
+        )
+    cells["label"] = list(map(_without_vector, cells["label"]))
+
+    finder = ImageFinder(Path(source.images.folder or path.parent), source.images.suffix)
+    problems = [
+        *_problems_of_layout(table, cells["label"]),
+        *_multi_label_cells(table, cells["label"]),
+    ]
     entries = []
-    problems = [f"{path}, row {n}: it has more cells than columns." for n in table.overfull_rows()]
     for place, number in enumerate(table.rows):
-        row = {part: column[place] for part, column in cells.items() if column}
-        where, image = f"{path}, row {number}", row.pop("image")
+        row = {part: column[place] for part, column in cells.items()}
+        blanks = {part: cell for part, cell in row.items() if cell and _is_blank(part, cell)}
+        row |= dict.fromkeys(blanks, "")
+        where, image, file = f"{path}, row {number}", row.pop("image"), None
         if not image:
             problems.append(f"{where}: the image is empty.")
-        suffix = (
-            "" if image.lower().endswith(source.images.suffix.lower()) else source.images.suffix
-        )
-        file = find(folder, image + suffix) if image else None
-        entries.append(Entry(where, file, **{"id": image or where} | row))
-    if len(entries) > 1 and not any(entry.path and entry.path.is_file() for entry in entries):
-        raise BadInput(
-            f"None of the images of {path} exists. Set images.folder and images.suffix.",
-            [f"Row {next(iter(table.rows))} would be {entries[0].path}."],
-        )
-    return Listing(path, entries, problems, notes if unused else [])
+        elif len(files := finder.find(image)) > 1:
+            problems.append(f"{where}: the image may be {files[0]} or {files[1]}; name its folder.")
+        else:
+            file = files[0]
+        entries.append(Entry(where, file, **{"id": image or where} | row, blanks=blanks))
+    _check_any_exists(table, entries, cells["image"])
+    if finder.searched:
+        notes.append(f"Found {counted(finder.searched)} by name below {finder.folder}.")
+    return Listing(path, entries, problems, notes)
 
 
-def file_finder() -> Callable[[Path, str], Path]:
-    """Return a function that finds a file as Windows or macOS would, where the table was made."""
+class ImageFinder:
+    """Finds the file that a cell names, though the table was made on another machine."""
 
-    @cache
-    def contents(folder: Path) -> dict[str, list[Path]]:
-        found: dict[str, list[Path]] = {}
-        for child in folder.iterdir() if folder.is_dir() else []:
-            found.setdefault(canonical(child.name).casefold(), []).append(child)
-        return found
+    def __init__(self, folder: Path, suffix: str = "") -> None:
+        self.folder, self.suffix = folder, suffix
+        self.searched = 0
+        """How many images were found, but not at the path in their cell."""
+        self._contents: dict[Path, dict[str, list[Path]]] = {}
 
-    def find(folder: Path, name: str) -> Path:
-        relative = Path(name.replace("\\", "/"))
-        if (folder / relative).exists():
-            return folder / relative
-        for part in relative.parts:
-            matches = contents(folder).get(part.casefold(), [])
-            folder = matches[0] if len(matches) == 1 else folder / part
-        return folder
+    def find(self, cell: str) -> list[Path]:
+        """Return every different file that the cell may mean, or else where it should be."""
+        suffix = "" if cell.lower().endswith(self.suffix.lower()) else self.suffix
+        named = PurePosixPath((cell + suffix).replace("\\", "/"))
+        if os.path.exists(self.folder / named):  # noqa: PTH110 (a name may be too long for Path)
+            return [self.folder / named]
+        if os.path.exists(expected := self._in_any_case(named)):  # noqa: PTH110
+            return [expected]
+        first, *others = self._by_name(named, _is_absolute(cell)) or [expected]
+        self.searched += first != expected
+        return [first, *(file for file in others if not filecmp.cmp(first, file, shallow=False))]
 
-    return find
+    def _in_any_case(self, named: PurePosixPath) -> Path:
+        path = self.folder
+        for part in named.parts:
+            if path not in self._contents:
+                self._contents[path] = {}
+                with suppress(OSError):
+                    for child in path.iterdir():
+                        self._contents[path].setdefault(_folded(child.name), []).append(child)
+            matches = self._contents[path].get(part.casefold(), [])
+            path = matches[0] if len(matches) == 1 else path / part
+        return path
+
+    def _by_name(self, named: PurePosixPath, is_absolute: bool) -> list[Path]:
+        """Return the files whose paths end most like the cell's."""
+        has_suffix = named.suffix.lower() in SUFFIXES
+        key = _stem_key(named) + named.suffix.lower() if has_suffix else _folded(named.name)
+        wanted = [_folded(part) for part in reversed(named.parent.parts)]
+        scores = {}
+        for file in self._files.get(name_key(key), []):
+            folders = [_folded(part) for part in reversed(file.parent.parts)]
+            shared = sum(takewhile(bool, map(str.__eq__, wanted, folders)))
+            depth = len(folders) - len(self.folder.parts)
+            # `a/1.png` is never `b/1.png`, and a mask is not the image of the same name.
+            if (is_absolute or shared >= min(len(wanted), depth)) and not any(
+                map(MASK_FOLDER.fullmatch, folders[shared:depth])
+            ):
+                scores[file] = shared
+        best = max(scores.values(), default=0)
+        return [file for file, score in scores.items() if score == best]
+
+    @cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        """All files below the folder by name; images also by their name without its suffix."""
+        files: dict[str, list[Path]] = {}
+        with suppress(OSError):
+            for file in files_below(self.folder):
+                is_image = file.suffix.lower() in SUFFIXES
+                stem = _stem_key(file)
+                for key in (stem, stem + file.suffix.lower()) if is_image else [_folded(file.name)]:
+                    files.setdefault(key, []).append(file)
+        return files
+
+
+def _folded(name: str) -> str:
+    return canonical(name).casefold()
+
+
+def _stem_key(path: Path | PurePosixPath) -> str:
+    return name_key(path.stem).casefold()
+
+
+def _is_absolute(cell: str) -> bool:
+    return cell.startswith(("/", "~/", "\\\\")) or PureWindowsPath(cell).is_absolute()
+
+
+def _is_blank(part: str, cell: str) -> bool:
+    return cell.casefold() in (PATIENT_BLANKS if part == "patient" else BLANKS)
+
+
+def _is_file_name(cell: str) -> bool:
+    return PurePosixPath(cell).suffix.lower() in SUFFIXES
+
+
+def _check_any_exists(table: Table, entries: list[Entry], images: list[str]) -> None:
+    named = [(entry.where, entry.path) for entry in entries if entry.path]
+    if len(named) < max(2, sum(map(bool, images))) or any(os.path.isfile(p) for _, p in named):  # noqa: PTH113
+        return
+    way_out = (
+        "Its absolute paths may be another machine's; set images.folder to where the files are."
+        if any(map(_is_absolute, images))
+        else "Set images.folder and images.suffix."
+    )
+    raise BadInput(
+        f"None of the images of {table.path} exists. {way_out}",
+        [f"{named[0][0]} would be {named[0][1]}."],
+    )
 
 
 def _name_in(table: Table, part: str, name: str) -> str:
-    """Overlooking a `patient_id` column would split patients without a word."""
+    """Return a column's name. Overlooking `patient_id` would split patients without a word."""
     spellings = [name, f"{name} id", f"{name}id"] if part in ("patient", "client") else [name]
     return next(filter(table.has, spellings), name)
 
@@ -70,10 +175,93 @@ def _name_in(table: Table, part: str, name: str) -> str:
 def _table(path: Path, columns: Columns) -> Table:
     names, usual = dict(columns), dict(Columns())
     needed = {p: n for p, n in names.items() if p in ("image", "label") or n != usual[p]}
-    table = read_table(path, needed.values())
-    if missing := [part for part, name in needed.items() if not (table and table.has(name))]:
-        lacks = " and no ".join(f'column "{needed[part]}"' for part in missing)
-        keys = " and ".join(f"columns.{part}=NAME" for part in missing)
-        raise BadInput(f"{path} has no {lacks} in its header row; name yours with --set {keys}.")
-    assert table is not None
+    table = parse_table(text := read_text(path), needed.values(), path)
+    if not text.strip():
+        raise BadInput(f"{path} is empty.")
+    if table is None and _starts_with_a_record(text, path):
+        raise BadInput(f'{path} has no header row; add one that names "image" and "label".')
+    missing = {part: name for part, name in needed.items() if not (table and table.has(name))}
+    if table is None or missing not in ({}, {"label": usual["label"]}):
+        raise _no_columns(path, missing)
     return table
+
+
+def _no_columns(path: Path, missing: dict[str, str]) -> BadInput:
+    lacks = " and no ".join(f'column "{name}"' for name in missing.values())
+    keys = " and ".join(f"columns.{part}=NAME" for part in missing)
+    return BadInput(f"{path} has no {lacks} in its header row; name yours with --set {keys}.")
+
+
+def _starts_with_a_record(text: str, path: Path) -> bool:
+    """Tell a record from a header: it names a file, or one of its cells recurs below it."""
+    line = text.strip().partition("\n")[0]
+    delimiter = max(DELIMITERS + " " * (not set(DELIMITERS) & set(line)), key=line.count)
+    first, *others = [*split_rows(text, delimiter, path).values()] or [[]]
+    recurs = any(a == b != "" for row in others for a, b in zip(first, row, strict=False))
+    return recurs or any(map(_is_file_name, first))
+
+
+def _problems_of_layout(table: Table, labels: list[str]) -> Iterator[str]:
+    for number in table.overfull_rows():
+        yield f"{table.path}, row {number}: it has more cells than columns."
+    classes = set(labels) - {""}
+    for number, cells in table.above.items():
+        is_whole = len(cells) == len(table.titles) and sum(map(bool, cells)) > 1
+        if is_whole and (any(map(_is_file_name, cells)) or classes.intersection(cells)):
+            yield f"{table.path}, row {number}: this record is above the header row."
+
+
+def _labels_from_one_hot(table: Table, titles: list[str]) -> tuple[list[str], list[str]]:
+    """Return each row's label, and the columns of 0 and 1 that give it."""
+    columns = {}
+    for title in titles:
+        cells = table.column(title)
+        keys = {c: "" if c.casefold() in BLANKS else name_key(c).casefold() for c in set(cells)}
+        if set(keys.values()) <= FLAGS.keys() and any(keys.values()):
+            columns[title] = [FLAGS[keys[cell]] for cell in cells]
+    if len(columns) < 2:
+        raise _no_columns(table.path, {"label": "label"})
+    labels = []
+    for number, flags in zip(table.rows, zip(*columns.values(), strict=True), strict=True):
+        marked = [title for title, flag in zip(columns, flags, strict=True) if flag]
+        if len(marked) > 1 or -1 in flags:
+            raise BadInput(
+                f'{table.path} has no column "label", and its columns of 0 and 1 are multi-label, '
+                f"not one-hot: row {number} marks {' and '.join(marked)}. "
+                "Choose one with --set columns.label=NAME."
+            )
+        labels.append("".join(marked))
+    return labels, list(columns)
+
+
+def _without_vector(label: str) -> str:
+    """Turn a one-hot vector in a cell, such as `[0, 1, 0]`, into its class's number."""
+    if re.fullmatch(r"\[([\s,]*[01](\.0*)?(?![\d.])){2,}\s*\]", label):
+        flags = re.findall(r"([01])(?:\.0*)?", label)
+        if flags.count("1") <= 1:
+            return str(flags.index("1")) if "1" in flags else ""
+    return label
+
+
+def _multi_label_cells(table: Table, labels: list[str]) -> Iterator[str]:
+    counts = Counter(labels)
+    if several := {label for label in counts if _is_several(label, counts)}:
+        place = next(place for place, label in enumerate(labels) if label in several)
+        yield (
+            f'{table.path}, row {list(table.rows)[place]}: "{labels[place]}" is multi-label, as '
+            f"are {sum(counts[label] for label in several)} cells in all; {ONE_CLASS_EACH}. "
+            "If it is one class, give it one name."
+        )
+
+
+def _is_several(label: str, labels: Counter[str]) -> bool:
+    """Tell a list of classes from a name such as "normal, benign", whose parts are no classes."""
+    if "|" in label.strip("|") or re.fullmatch(r"\[.+[,\s].+\]", label):
+        return True
+    if ";" in label and any(part.strip() in labels for part in label.split(";") if part.strip()):
+        return True
+    for separator in (r"\s*[,+&/]\s*", r"\s+"):
+        parts = set(re.split(separator, label)) - {""}
+        if len(parts) > 1 and parts <= labels.keys() and name_key(label) == label:
+            return True
+    return False

@@ -1,33 +1,48 @@
 """Reads an `.npz` in MedMNIST's layout."""
 
+import math
+import shutil
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
-from fedunlearn.data.dataset import Dataset, Names, canonical, patient_numbers
+from fedunlearn.data.cache import scratch
+from fedunlearn.data.dataset import (
+    BLANKS,
+    Dataset,
+    Names,
+    canonical,
+    name_key,
+    one_spelling,
+    patient_numbers,
+)
 from fedunlearn.data.listing import SPLITS
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.errors import BadInput
 
 Arrays = Mapping[str, NDArray[Any]]
+NPZ_SPLITS = ("train", "val", "test")
+CHUNK_BYTES = 2**20
 MOST_CLASSES = 10_000
 ALWAYS_ALLOWED_BYTES = 2**29
 HIGHEST_COMPRESSION = 100
 
 
-def read_npz(path: Path, classes: list[str] | None = None) -> Dataset:
+def read_npz(path: Path, classes: list[str] | None = None, *, near: Path = Path()) -> Dataset:
+    """Read an archive. Large images go to a scratch file on the disk of `near`."""
     try:
         with zipfile.ZipFile(path) as index:
-            _check_size(path, sum(member.file_size for member in index.infolist()))
+            _check_size(path, index, near)
+            store, arrays = _unpack_images(index, near)
         with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
+            arrays |= {key: archive[key] for key in archive if key not in arrays}
     except (OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise BadInput(f"Cannot read {path}; is it truncated, or no .npz? ({error})") from None
     except ValueError as error:
@@ -35,24 +50,64 @@ def read_npz(path: Path, classes: list[str] | None = None) -> Dataset:
             f"Cannot read {path} ({error}). Save ids as a string array: pickles are never loaded."
         ) from None
     try:
-        return dataset_of_arrays(arrays, classes)
+        return dataset_of_arrays(arrays, classes, store)
     except ValueError as error:
         raise BadInput(f"Cannot use {path}: {error}.") from None
 
 
-def _check_size(path: Path, unpacked: int) -> None:
-    """Its index states what an archive unpacks to, so nothing has to be unpacked to refuse it."""
-    plausible = max(ALWAYS_ALLOWED_BYTES, HIGHEST_COMPRESSION * path.stat().st_size)
-    limit = min(plausible, psutil.virtual_memory().total // 2)
-    if unpacked > limit:
+def _check_size(path: Path, index: zipfile.ZipFile, near: Path) -> None:
+    """Refuse an archive by the size that its index states, with nothing unpacked."""
+    unpacked = sum(member.file_size for member in index.infolist())
+    folder = next(path for path in (near.resolve(), *near.resolve().parents) if path.is_dir())
+    room = min(HIGHEST_COMPRESSION * path.stat().st_size, shutil.disk_usage(folder).free)
+    if unpacked > (limit := max(ALWAYS_ALLOWED_BYTES, room)):
         raise BadInput(
             f"{path} is too large: it unpacks to {unpacked / 1e9:,.1f} GB, and its limit is "
-            f"{limit / 1e9:,.1f} GB. Image files in folders have no such limit."
+            f"{limit / 1e9:,.1f} GB: {HIGHEST_COMPRESSION} times its size, and the free disk."
         )
 
 
-def dataset_of_arrays(arrays: Arrays, classes: list[str] | None) -> Dataset:
-    keys = {name: {f"{name}_images", f"{name}_labels"} for name in ("train", "val", "test")}
+def _unpack_images(
+    index: zipfile.ZipFile, near: Path
+) -> tuple[Images | None, dict[str, NDArray[Any]]]:
+    """Stream all splits' images into one array, and return it with each split's part of it.
+
+    Loading the splits and then joining them would need twice the memory. Arrays of an unusual
+    kind are left to NumPy.
+    """
+    with ExitStack() as stack:
+        members, shapes = {}, {}
+        for key in (f"{split}_images" for split in NPZ_SPLITS):
+            if f"{key}.npy" in index.namelist():
+                members[key] = member = stack.enter_context(index.open(f"{key}.npy"))
+                if np.lib.format.read_magic(member) != (1, 0):
+                    return None, {}
+                shapes[key], is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+                if is_fortran or dtype != np.uint8 or len(shapes[key]) < 3:
+                    return None, {}
+                if math.prod(shapes[key]) > index.getinfo(f"{key}.npy").file_size:
+                    raise EOFError(f"{key} ends early")
+        if len(sides := {shape[1:] for shape in shapes.values()}) != 1:
+            return None, {}
+        counts = [shape[0] for shape in shapes.values()]
+        whole = (sum(counts), *sides.pop())
+        is_small = math.prod(whole) <= ALWAYS_ALLOWED_BYTES
+        store = np.empty(whole, np.uint8) if is_small else scratch(whole, near)
+        parts = dict(zip(members, np.split(store, np.cumsum(counts)[:-1]), strict=True))
+        for key, part in parts.items():
+            for start in range(0, part.size, CHUNK_BYTES):
+                chunk = part.reshape(-1)[start : start + CHUNK_BYTES]
+                if len(content := members[key].read(len(chunk))) < len(chunk):
+                    raise EOFError(f"{key} ends early")
+                chunk[:] = np.frombuffer(content, np.uint8)
+    return store, parts
+
+
+def dataset_of_arrays(
+    arrays: Arrays, classes: list[str] | None, store: Images | None = None
+) -> Dataset:
+    """Make a data set of arrays. `store`, if given, has the splits' images already joined."""
+    keys = {name: {f"{name}_images", f"{name}_labels"} for name in NPZ_SPLITS}
     splits = [name for name, own in keys.items() if own & arrays.keys()] or ["train"]
     images, labels = zip(*(_split(arrays, name) for name in splits), strict=True)
     if len({part.shape[1:] for part in images}) > 1:
@@ -66,12 +121,16 @@ def dataset_of_arrays(arrays: Arrays, classes: list[str] | None) -> Dataset:
         np.concatenate([_names(arrays, name, kind, size) for name, size in sizes.items()])
         for kind in ("ids", "patients", "clients")
     )
-    _, first, repeats = np.unique(ids, return_index=True, return_counts=True)
+    _, first, repeats = np.unique(
+        list(map(name_key, ids.tolist())), return_index=True, return_counts=True
+    )
     if repeats.max() > 1:
         raise ValueError(f"it has the id of row {first[repeats.argmax()]} more than once")
+    patients, clients = (np.array(one_spelling(names.tolist())) for names in (patients, clients))
+    joined = np.concatenate(images) if store is None else store.reshape(-1, *images[0].shape[1:])
     dataset = Dataset(
         classes or [str(label) for label in range(count)],
-        Records(np.concatenate(images), np.concatenate(labels), patient_numbers(patients)),
+        Records(joined, np.concatenate(labels), patient_numbers(patients)),
         np.repeat([SPLITS[name] for name in sizes], list(sizes.values())),
         ids,
         patients,
@@ -89,7 +148,8 @@ def _without_seen_patients(dataset: Dataset) -> Dataset:
     if not seen.any():
         return dataset
     note = f"Left out {seen.sum()} held-out images whose patient is in an earlier split."
-    return replace(dataset[~seen], notes=[note])
+    overlapping = np.unique(dataset.patients[seen]).tolist()
+    return replace(dataset[~seen], notes=[note], overlapping_patients=overlapping)
 
 
 def _split(arrays: Arrays, name: str) -> tuple[Images, Integers]:
@@ -109,7 +169,13 @@ def _split(arrays: Arrays, name: str) -> tuple[Images, Integers]:
     if images.shape[1] != images.shape[2] or not images.size:
         raise ValueError(f"{name}_images has shape {images.shape}; it needs square images")
     if labels.ndim == 2 and labels.shape[1] > 1:
-        raise ValueError(f"{name}_labels is multi-label; each image needs one class number")
+        is_one_hot = (np.count_nonzero(labels, axis=1) == 1) & (labels == 1).any(axis=1)
+        if not is_one_hot.all():
+            raise ValueError(
+                f"{name}_labels is multi-label, as row {is_one_hot.argmin()} is not one-hot; "
+                "each image needs exactly one class"
+            )
+        labels = labels.argmax(axis=1)
     if labels.size != len(images):
         raise ValueError(f"it has {len(images)} {name}_images and {labels.size} {name}_labels")
     if labels.dtype.kind not in "biuf" or not np.all((labels >= 0) & (labels % 1 == 0)):
@@ -128,8 +194,9 @@ def _names(arrays: Arrays, split: str, kind: str, count: int) -> Names:
         raise ValueError(f"{key} needs one string or integer for each of {count} images")
     text = np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
     names = np.array([canonical(name) for name in text.tolist()])
-    if (names == "").any():
-        raise ValueError(f"{key} is empty in row {np.flatnonzero(names == '')[0]}")
+    blank = np.isin(np.strings.lower(names), list(BLANKS))
+    if blank.any():
+        raise ValueError(f"{key} is empty, or NA, in row {blank.argmax()}")
     if kind == "clients" and values.dtype.kind in "iu":
         return np.strings.add("client-", names)
     return names

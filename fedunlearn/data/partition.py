@@ -17,8 +17,8 @@ def assign_clients(train: Dataset, settings: Settings) -> tuple[list[str], Integ
             raise BadInput(f"The data names {len(names)} clients, not {settings.clients}.")
         place = {name: index for index, name in enumerate(names)}
         return names, np.array([place[name] for name in train.clients])
-    names = [f"client-{index}" for index in range(settings.clients)]
-    return names, _deal(train.records, settings)
+    client_of = _deal(train.records, settings)
+    return [f"client-{index}" for index in range(settings.clients)], client_of
 
 
 def _deal(train: Records, settings: Settings) -> Integers:

@@ -32,7 +32,7 @@ def plant(
     rows = np.sort(rng.permutation(len(records))[: round(marker.share * len(records))])
     images, labels = records.images.copy(), records.labels.copy()
     images[rows] = stamp(marker, images[rows])
-    labels[rows] = class_index(marker.label, classes)
+    labels[rows] = class_index(marker.label, classes, by_number=True)
     return replace(records.with_images(images), labels=labels), rows
 
 

@@ -1,7 +1,9 @@
 """Finds the data set that the `dataset` setting names."""
 
 import contextlib
+import hashlib
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +16,10 @@ from fedunlearn.data.holdout import hold_out
 from fedunlearn.data.listing import dataset_from
 from fedunlearn.data.manifest import list_manifest
 from fedunlearn.data.npz import dataset_of_arrays, read_npz
+from fedunlearn.data.summary import duplicate_groups, flat_rows, notes_on_images
 from fedunlearn.data.thesis import BENCHMARKS
 from fedunlearn.errors import BadInput, unknown
+from fedunlearn.progress import Reporter
 from fedunlearn.settings import Source
 
 DEFAULT_SIZE = 28
@@ -23,19 +27,20 @@ MEDMNIST_SIZES = (28, 64, 128, 224)
 DIGITS_HELD_OUT = 300
 
 
-def load_dataset(source: Source, *, near: Path = Path()) -> Dataset:
+def load_dataset(source: Source, *, near: Path = Path(), report: Reporter | None = None) -> Dataset:
     """Return a data set with all three splits. Those that the user's own lacks are drawn."""
-    dataset = read_dataset(source, near=near)
-    if source.is_path:
-        dataset = hold_out(dataset, dict(source.holdout))
+    dataset = with_splits(read_dataset(source, near=near, report=report), source)
     check_usable(dataset, source)
     return dataset
 
 
-def read_dataset(source: Source, *, near: Path) -> Dataset:
-    """Image files are decoded to a scratch file on the disk of `near`."""
+def read_dataset(source: Source, *, near: Path, report: Reporter | None = None) -> Dataset:
+    """Return a data set as its source has it.
+
+    Image files are decoded to a scratch file on the disk of `near`; `report` gets the progress.
+    """
     with contextlib.redirect_stdout(sys.stderr):  # where downloads report their progress
-        dataset = _own(source, near) if source.is_path else _named(source, near)
+        dataset = (_own if source.is_path else _named)(source, near, report)
     if source.image_size not in (None, dataset.image_size):
         raise BadInput(
             f"{source.dataset} has {dataset.image_size} px images, not {source.image_size}; "
@@ -44,38 +49,58 @@ def read_dataset(source: Source, *, near: Path) -> Dataset:
     return dataset
 
 
+def with_splits(dataset: Dataset, source: Source) -> Dataset:
+    return hold_out(dataset, dict(source.holdout)) if source.is_path else dataset
+
+
 def check_usable(dataset: Dataset, source: Source, *, needs_train: bool = True) -> None:
+    for problem in problems_of_splits(dataset, source, needs_train=needs_train):
+        raise BadInput(problem)
+
+
+def problems_of_splits(
+    dataset: Dataset, source: Source, *, needs_train: bool = True
+) -> Iterator[str]:
+    """Yield each reason why no model can be trained and checked on these splits."""
     if len(dataset.classes) < 2:
-        raise BadInput(f'{source.dataset} has only the class "{dataset.classes[0]}"; it needs two.')
+        yield f'{source.dataset} has only the class "{dataset.classes[0]}"; it needs two.'
     for split, least in {"train": int(needs_train), "validation": 2, "test": 1}.items():
         if (count := len(dataset.part(split))) < least:
-            raise BadInput(
-                f"{source.dataset} has {count} {split} images; it needs at least {least}."
-            )
+            yield f"{source.dataset} has {count} {split} images; it needs at least {least}."
+    trained = dataset.part("train").records.classes
+    untrained = sorted(dataset.records.classes_not_in(trained))
+    if needs_train and source.is_path and trained and untrained:
+        more = f", nor of {len(untrained) - 1} more classes" if untrained[1:] else ""
+        yield (
+            f'{source.dataset} has no training image of the class "{dataset.classes[untrained[0]]}"'
+            f"{more}; all are held out. Check its spelling, add images, or leave the class out."
+        )
 
 
-def _own(source: Source, near: Path) -> Dataset:
+def _own(source: Source, near: Path, report: Reporter | None) -> Dataset:
     path = Path(source.dataset)
     if not path.exists():
         raise BadInput(f"There is no file or folder {path}.")
     if path.is_dir():
         listing = list_folder(path)
     elif path.suffix.lower() == ".npz":
-        return read_npz(path)
+        return read_npz(path, near=near)
     elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
         listing = list_manifest(path, source)
     else:
         raise BadInput(f"{path} is no folder, .csv or .npz; unpack it, or save it as CSV.")
-    return dataset_from(listing, source, near=near)
+    dataset = dataset_from(listing, source, near=near, report=report)
+    doubts = notes_on_images(duplicate_groups(dataset.records), flat_rows(dataset.records))
+    return replace(dataset, notes=[*dataset.notes, *doubts])
 
 
-def _named(source: Source, near: Path) -> Dataset:
+def _named(source: Source, near: Path, report: Reporter | None) -> Dataset:
     name, folder = source.dataset.lower(), Path(source.data_dir).expanduser()
     if name == "digits":
         return _digits(source.image_size or DEFAULT_SIZE)
     if name in BENCHMARKS:
-        return replace(BENCHMARKS[name].build(folder, source, near), public=True)
-    return _medmnist(name, source.image_size or DEFAULT_SIZE, folder)
+        return replace(BENCHMARKS[name].build(folder, source, near, report), public=True)
+    return _medmnist(name, source.image_size or DEFAULT_SIZE, folder, near)
 
 
 def _digits(size: int) -> Dataset:
@@ -93,7 +118,7 @@ def _digits(size: int) -> Dataset:
     return dataset_of_arrays(arrays, [str(name) for name in digits.target_names])
 
 
-def _medmnist(name: str, size: int, folder: Path) -> Dataset:
+def _medmnist(name: str, size: int, folder: Path, near: Path) -> Dataset:
     import medmnist
 
     if name not in medmnist.INFO:
@@ -110,11 +135,21 @@ def _medmnist(name: str, size: int, folder: Path) -> Dataset:
     path = folder / f"{name}{suffix}.npz"
     if not path.exists():
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.resolve().mkdir(mode=0o700, parents=True, exist_ok=True)
             getattr(medmnist, info["python_class"])("val", download=True, root=folder, size=size)
         except (RuntimeError, OSError):
             path.unlink(missing_ok=True)  # or the next run would take half a file for the set
             raise BadInput(
                 f"Could not download {name}. Fetch {info[f'url{suffix}']} and save it as {path}."
             ) from None
-    return read_npz(path, list(info["label"].values()))
+    elif _md5(path) != info[f"MD5{suffix}"]:
+        raise BadInput(
+            f"{path} is not the official {name}: its MD5 differs. Delete it to download the set "
+            f"again, or use it as it is with --dataset {path}."
+        )
+    return read_npz(path, list(info["label"].values()), near=near)
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

@@ -11,11 +11,13 @@ from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.folders import list_folder
 from fedunlearn.data.holdout import hold_out
 from fedunlearn.data.listing import Entry, Listing, dataset_from
-from fedunlearn.data.manifest import file_finder
+from fedunlearn.data.manifest import ImageFinder
 from fedunlearn.data.npz import dataset_of_arrays
-from fedunlearn.data.tables import read_table, read_text
+from fedunlearn.data.tables import read_table
 from fedunlearn.errors import BadInput
+from fedunlearn.progress import Reporter
 from fedunlearn.settings import Source
+from fedunlearn.text_file import read_text
 
 FACE_SIZE = 128
 ATTRIBUTE = "Arched_Eyebrows"
@@ -24,15 +26,15 @@ MUFAC_COLUMNS = ("family_id", "person_id", "age_class", "image_path")
 
 @dataclass(frozen=True)
 class Benchmark:
-    build: Callable[[Path, Source, Path], Dataset]
+    build: Callable[[Path, Source, Path, Reporter | None], Dataset]
     least_images: int = 1
     """An identity needs this many to be drawn for the forget set."""
     augment: bool = False
 
 
-def _mucifar(folder: Path, source: Source, near: Path) -> Dataset:
+def _mucifar(folder: Path, source: Source, near: Path, report: Reporter | None) -> Dataset:
     if (folder / "train").is_dir():
-        dataset = dataset_from(list_folder(folder), source, near=near)
+        dataset = dataset_from(list_folder(folder), source, near=near, report=report)
     else:
         dataset = _cifar_through_torchvision(folder)
     return hold_out(dataset, {"validation": 0.5}, of="test")
@@ -56,7 +58,7 @@ def _cifar_through_torchvision(folder: Path) -> Dataset:
     return dataset_of_arrays(arrays, parts["train"].classes)
 
 
-def _muceleba(folder: Path, source: Source, near: Path) -> Dataset:
+def _muceleba(folder: Path, source: Source, near: Path, report: Reporter | None) -> Dataset:
     folder = folder / "celeba" if (folder / "celeba").is_dir() else folder
     file = folder / "list_attr_celeba.txt"
     lines, identities = _words(file), _words(folder / "identity_CelebA.txt")
@@ -72,7 +74,7 @@ def _muceleba(folder: Path, source: Source, near: Path) -> Dataset:
         entries.append(
             Entry(f"{file}, line {number}", path, name, label, identity_of.get(name, ""))
         )
-    dataset = _faces(Listing(folder, entries), source, near)
+    dataset = _faces(Listing(folder, entries), source, near, report)
     return hold_out(dataset, {"validation": 0.1, "test": 0.1})
 
 
@@ -81,8 +83,8 @@ def _words(file: Path) -> dict[int, list[str]]:
     return dict(enumerate(lines, start=1))
 
 
-def _mmufac(folder: Path, source: Source, near: Path) -> Dataset:
-    entries, find = [], file_finder()
+def _mmufac(folder: Path, source: Source, near: Path, report: Reporter | None) -> Dataset:
+    entries = []
     for split in ("train", "val", "test"):
         file = folder / f"custom_{split}_dataset.csv"
         table = read_table(file, MUFAC_COLUMNS)
@@ -90,19 +92,22 @@ def _mmufac(folder: Path, source: Source, near: Path) -> Dataset:
         if missing or not table:
             raise BadInput(f'{file} has no column "{missing[0]}".')
         rows = zip(table.rows, *map(table.column, MUFAC_COLUMNS), strict=True)
+        finder = ImageFinder(folder / f"{split}_images")
         for number, family, person, age, name in rows:
-            path = find(folder / f"{split}_images", name)
+            path = finder.find(name)[0]
             identity = f"{family}/{person}" if family and person else ""
             entries.append(Entry(f"{file}, row {number}", path, f"{split}/{name}", age, identity))
     # A row that is there twice is a duplicate like any other.
     entries = list({entry.path: entry for entry in entries}.values())
-    dataset = _without_duplicates(_faces(Listing(folder, entries), source, near))
+    dataset = _without_duplicates(_faces(Listing(folder, entries), source, near, report))
     return hold_out(dataset, {"validation": 0.05, "test": 0.05})
 
 
-def _faces(listing: Listing, source: Source, near: Path) -> Dataset:
+def _faces(listing: Listing, source: Source, near: Path, report: Reporter | None) -> Dataset:
     size = source.image_size or FACE_SIZE
-    return dataset_from(listing, source.model_copy(update={"image_size": size}), near=near)
+    return dataset_from(
+        listing, source.model_copy(update={"image_size": size}), near=near, report=report
+    )
 
 
 def _without_duplicates(dataset: Dataset) -> Dataset:
