@@ -1,17 +1,41 @@
-"""Loading and a round on BloodMNIST's training images as PNG files, once and ten times over."""
+"""`check`, loading and a round on BloodMNIST's training images as PNGs, once and ten times over."""
 
 import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from experiments.lab import Lab, Row, fedunlearn, forget, print_table
 from fedunlearn.data.npz import read_npz
 from fedunlearn.settings import Settings
 from fedunlearn.simulation.founding import open_or_found
+
+
+def check(lab: Lab, count: int) -> Row:
+    """Time the whole command on distinct files: BloodMNIST's images, each shifted sideways."""
+    records = read_npz(lab.data / "bloodmnist.npz").records
+    with tempfile.TemporaryDirectory(dir=lab.work) as name:
+        for number in range(count):
+            shift, row = divmod(number, len(records))
+            (folder := Path(name, "images", str(records.labels[row]))).mkdir(0o700, True, True)
+            Image.fromarray(np.roll(records.store[row], shift, 1)).save(folder / f"{number}.png")
+        command = [sys.executable, "-m", "fedunlearn", "check", "--dataset=images", "--json"]
+        before = os.times()
+        found = json.loads(subprocess.check_output(command, cwd=name))
+        after = os.times()
+    cpu = [times.children_user + times.children_system for times in (before, after)]
+    return {
+        "records": found["records"],
+        "seconds": after.elapsed - before.elapsed,
+        "cpu_seconds": cpu[1] - cpu[0],
+    }
 
 
 def case(lab: Lab, copies: int) -> Row:
@@ -46,7 +70,10 @@ def case(lab: Lab, copies: int) -> Row:
 def main() -> None:
     lab = Lab.from_arguments("scale", __doc__)
     cases = {f"{11_959 * copies:,} images": partial(case, lab, copies) for copies in (1, 10)}
-    print_table(lab.run(cases), ["loading", "first_round", "unlearning"])
+    checks = {f"check, {n:,} images": partial(check, lab, n) for n in (12_000, 120_000)}
+    rows = lab.run(cases | checks)
+    print_table({n: rows[n] for n in rows if n in cases}, ["loading", "first_round", "unlearning"])
+    print_table({n: rows[n] for n in rows if n in checks}, ["seconds", "cpu_seconds"])
 
 
 if __name__ == "__main__":

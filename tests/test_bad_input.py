@@ -58,6 +58,15 @@ def refused(cli, tmp_path, monkeypatch):
         ("train new --dataset chestmnist", "multi-label"),
         ("train new --dataset organmnist3d", "3D"),
         ("train new --dataset absent.npz", "no file"),
+        ("train new --dataset=", "it is empty"),
+        ("train new --clients 1000000000", "clients"),
+        ("train new --seed 1 --seed=2", "--seed is given 2 times"),
+        ("forget tiny --client north --class 1 --class 2", "--class is given 2 times"),
+        ("client join new file --share a --share b", "--share is given 2 times"),
+        ("train new --set training.lr=1 --set Training.LR=2", "training.lr is given twice"),
+        ("train new --config twice", "training.batch-size is given twice"),
+        ("train new --set images.window=400,-100", "must be below"),
+        ("train new --set images.window=400", "two numbers"),
         ("train .", "is no federation"),
         ("export tiny model.pt", ".safetensors"),
         ("export tiny new/model.safetensors", "folder that exists"),
@@ -66,6 +75,7 @@ def refused(cli, tmp_path, monkeypatch):
 def test_a_bad_command_is_refused(command, cause, refused, tiny, tmp_path):
     (tmp_path / "ids").write_text("scan-1\nscan-40\n")
     (tmp_path / "empty").write_text("id\n\n")
+    (tmp_path / "twice").write_text("training.batch_size: 8\ntraining: {batch-size: 9}")
     refused(command, cause)
 
 

@@ -1,13 +1,16 @@
 """The entry point: it turns every failure into one line and an exit code."""
 
+import io
 import signal
 import sys
+from collections import Counter
 
 import click
 import typer
 
 from fedunlearn.cli import (
     central,
+    check,
     client,
     demo,
     deploy,
@@ -31,6 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
+app.command()(check.check)
 app.command()(train.train)
 app.command(epilog=forget.METHOD_HELP)(forget.forget)
 app.command()(status.status)
@@ -46,6 +50,7 @@ app.command(context_settings={"allow_interspersed_args": False})(isolate.isolate
 
 def run(arguments: list[str]) -> int:
     try:
+        _refuse_repeats(arguments)
         return int(app(arguments or ["--help"], "fedunlearn", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         print(error.format_message())
@@ -63,7 +68,22 @@ def run(arguments: list[str]) -> int:
     return code
 
 
+def _refuse_repeats(arguments: list[str]) -> None:
+    """Refuse a repeated option that takes one value: Click would keep only the last."""
+    command, rest = typer.main.get_command(app), list(arguments)
+    while isinstance(command, click.Group) and rest and rest[0] in command.commands:
+        command = command.commands[rest.pop(0)]
+    context = click.Context(command, **command.context_settings)
+    _, _, given = command.make_parser(context).parse_args(rest)
+    for option, count in Counter(given).items():
+        takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+        if takes_one and count > 1:
+            raise BadInput(f"{option.opts[0]} is given {count} times, and takes one value.")
+
+
 def main() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
