@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedunlearn.data.dataset import class_index, client_name
+from fedunlearn.data.dataset import client_name
 from fedunlearn.data.records import Records
-from fedunlearn.data.scenario import stamp
+from fedunlearn.data.scenario import marker_label, stamp
 from fedunlearn.request import Request
 from fedunlearn.store.federation import Federation
 
@@ -20,6 +20,6 @@ def exhibits(federation: Federation, request: Request, count: int = 4) -> Record
     if request.label is not None:
         return first(test.labels == request.label)
     if marker and client_name(marker.client, state.clients) == request.client:
-        others = first(test.labels != class_index(marker.label, state.classes))
+        others = first(test.labels != marker_label(marker, state.classes))
         return others.with_images(stamp(marker, others.images))
     return test[:count]

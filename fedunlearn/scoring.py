@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from fedunlearn.data.dataset import class_index
 from fedunlearn.data.records import Integers, Mask, Records
-from fedunlearn.data.scenario import stamp
+from fedunlearn.data.scenario import marker_label, stamp
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.receipt import Score
 from fedunlearn.store.federation import Federation
@@ -30,7 +29,7 @@ def marker_figures(model: Classifier, state: State, records: Records) -> dict[st
     """Put the scenario's marker, if any, on the records of other labels than its own."""
     if not (marker := state.settings.scenario.marker):
         return {}
-    label = class_index(marker.label, state.classes)
+    label = marker_label(marker, state.classes)
     if not len(others := records[records.labels != label]):
         return {}
     pieces = (others[rows] for rows in others.slices(16))

@@ -4,6 +4,7 @@ import csv
 import shutil
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pydicom
@@ -12,7 +13,9 @@ from PIL import Image
 
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.data.summary import file_names, summary_lines
+from fedunlearn.scoring import marker_figures
 from fedunlearn.settings import Source
+from fedunlearn.store.federation import Federation
 from tests.conftest import SMALL, ids_at, sets, snapshot
 from tests.test_images import dicom, wide
 
@@ -74,6 +77,17 @@ def test_check_counts_what_train_then_deals(cli, check):
     for client in ("client-0", "client-1"):
         labels = [AB[NAMES.index(name)] for name in ids_at(Path("f"), client)]
         assert found["clients"][client] == {label: labels.count(label) for label in "ab"}
+
+
+@pytest.mark.parametrize("classes", [("-1.0", "0.0", "1.0"), ("grade 1", "grade 2")])
+def test_a_marker_is_scored_with_the_label_that_it_was_planted_with(classes, cli):
+    flags = ["--clients=2", "--rounds=1", *SMALL, *sets("scenario.marker.share=1")]
+    cli("train", "f", "--dataset", table(label=repeated(*classes)), *flags)
+    federation = Federation(Path("f"))
+    (planted,) = federation.site("client-0").records.classes
+    test = federation.split("validation") + federation.split("test")
+    stub = SimpleNamespace(predict=lambda records: np.full(len(records), planted))
+    assert marker_figures(stub, federation.state, test)["marker_success"] == 1
 
 
 def test_every_problem_and_doubt_is_shown_at_once(cli):

@@ -1,6 +1,7 @@
 import hashlib
 import shutil
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import medmnist
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedunlearn.configuration import gather, parse
-from fedunlearn.data.dataset import Dataset, class_index, find_names
+from fedunlearn.data.dataset import Dataset, class_index, find_names, in_classes
 from fedunlearn.data.id_list import read_ids, read_patients
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.partition import assign_clients
@@ -150,6 +151,25 @@ def test_a_number_never_finds_another_class(label, classes, meant):
     else:
         with pytest.raises(BadInput):
             class_index(label, classes)
+
+
+@pytest.mark.parametrize(
+    ("own", "classes", "by_number", "labels"),
+    [
+        (["0.0", "1.0"], ["-1", "0", "1"], False, [1, 2]),
+        (["0", "1"], ["-1.0", "0.0", "1.0"], True, [1, 2]),
+        (["0", "1"], ["grade 1", "grade 2"], True, [0, 1]),
+        (["0", "1"], ["benign", "malignant"], False, None),
+    ],
+)
+def test_a_sites_labels_become_its_federations(own, classes, by_number, labels, digits):
+    rows = [digits.records.labels.tolist().index(label) for label in (0, 1)]
+    site = replace(digits[np.array(rows)], classes=own)
+    if labels:
+        assert in_classes(site, classes, by_number=by_number).records.labels.tolist() == labels
+    else:
+        with pytest.raises(BadInput, match="Unknown class"):
+            in_classes(site, classes, by_number=by_number)
 
 
 def test_flags_beat_pairs_which_beat_the_file(tmp_path):

@@ -130,7 +130,7 @@ def class_index(label: str, classes: Sequence[str], *, by_number: bool = False) 
     label = canonical(label)
     if label in classes:
         return classes.index(label)
-    is_number = label.isdecimal() and int(label) < len(classes)
+    is_number = label in map(str, range(len(classes)))
     if is_number and by_number and not any(map(str.isdecimal, classes)):
         return int(label)
     if len(places := find_names([label], classes)[label]) == 1:
@@ -142,6 +142,24 @@ def class_index(label: str, classes: Sequence[str], *, by_number: bool = False) 
     if namesakes and numbered not in namesakes:
         raise BadInput(f'The class "{label}" may be "{namesakes[0]}" or "{numbered}"; name it.')
     return int(label)
+
+
+def in_classes(dataset: Dataset, classes: list[str], *, by_number: bool = False) -> Dataset:
+    """Number a site's labels as its federation does. The site may lack some of the classes.
+
+    Its `1.0` is the federation's `1`. Only with `by_number` may a label be a class's number.
+    """
+    numbers = np.zeros(len(dataset.classes), np.int64)
+    for label in dataset.records.classes:
+        name = dataset.classes[label]
+        places = find_names([name], classes)[name]
+        if len(places) != 1 and not by_number:
+            raise unknown("class", name, classes)
+        numbers[label] = (
+            places[0] if len(places) == 1 else class_index(name, classes, by_number=True)
+        )
+    records = replace(dataset.records, labels=numbers[dataset.records.labels])
+    return replace(dataset, classes=classes, records=records)
 
 
 def client_name(name: str, clients: Sequence[str]) -> str:

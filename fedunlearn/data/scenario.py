@@ -25,6 +25,11 @@ def give_class(
     return np.where(np.isin(train.patients, patients), place, client_of)
 
 
+def marker_label(marker: Marker, classes: Sequence[str]) -> int:
+    """Return the marker's false label. Its default, `1`, is a class's number in any data set."""
+    return class_index(marker.label, classes, by_number=True)
+
+
 def plant(
     marker: Marker, records: Records, classes: Sequence[str], rng: np.random.Generator
 ) -> tuple[Records, Integers]:
@@ -32,7 +37,7 @@ def plant(
     rows = np.sort(rng.permutation(len(records))[: round(marker.share * len(records))])
     images, labels = records.images.copy(), records.labels.copy()
     images[rows] = stamp(marker, images[rows])
-    labels[rows] = class_index(marker.label, classes, by_number=True)
+    labels[rows] = marker_label(marker, classes)
     return replace(records.with_images(images), labels=labels), rows
 
 
