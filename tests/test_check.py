@@ -170,6 +170,7 @@ def test_na_is_a_blank_in_every_column(column, check):
         ({"label": repeated("bénin", "malin"), "encoding": "cp1252"}, ["bénin", "malin"]),
         ({"label": repeated("bénin", "肿瘤"), "encoding": "utf-16"}, ["bénin", "肿瘤"]),
         ({"label": repeated("None", "normal, benign")}, ["None", "normal, benign"]),
+        ({"label": repeated("3+4", "4+3")}, ["3+4", "4+3"]),
         ({"label": repeated("HER2+", "HER2-")}, ["HER2+", "HER2-"]),
         ({"label": repeated("[1. 0.]", "[0, 1]")}, ["0", "1"]),
         ({"MEL": repeated(1.0, 0.0), "NV": repeated(0, 1), "UNK": repeated(0)}, ["MEL", "NV"]),
@@ -186,6 +187,7 @@ def test_labels_are_read_as_people_write_them(columns, classes, check):
         ({"label": repeated("a", "b", "a|c")}, "multi-label"),
         ({"label": repeated("a", "b", "a, b")}, "multi-label"),
         ({"label": repeated("0", "1", "0 1")}, "multi-label"),
+        ({"label": repeated("0", "16 0", "7 1 2")}, "multi-label"),
         ({"label": repeated("['a']", "['a', 'b']")}, "multi-label"),
         ({"a": repeated(1, 0, 1), "b": repeated(0, 1, 1)}, "multi-label"),
         ({"image": NAMES[:-1] + NAMES[:1], "label": AB}, "multi-label"),
@@ -219,6 +221,14 @@ def test_images_are_found_below_the_folder(cell, check):
     save(*(f"images/masks/{name}" for name in NAMES))
     file = table(files=files, image=map(cell.format, range(COUNT)), label=AB, id=range(COUNT))
     check(file, "--save=out", *sets("images.folder=images"))
+    assert np.array_equal(Image.open("out/3.png"), pixels(files[3]))
+
+
+@pytest.mark.parametrize("cell", ["D:\\study\\P{}\\ct\\1.png", "P{}/ct/1", "scans/P{}/ct/1.png"])
+def test_files_of_one_name_are_told_apart_by_their_folders(cell, check):
+    files = [f"scans/P{row}/ct/1.png" for row in range(COUNT)]
+    file = table(files=files, image=map(cell.format, range(COUNT)), label=AB, id=range(COUNT))
+    check(file, "--save=out", *sets("images.folder=scans"))
     assert np.array_equal(Image.open("out/3.png"), pixels(files[3]))
 
 

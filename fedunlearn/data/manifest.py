@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from fedunlearn.data.dataset import BLANKS, canonical, counted, name_key
@@ -77,16 +77,18 @@ class ImageFinder:
         self._contents: dict[Path, dict[str, list[Path]]] = {}
 
     def find(self, cell: str) -> list[Path]:
-        """Return every different file that the cell may mean, or else where it should be."""
+        """Return the cell's file, or where it should be; two different ones if it is ambiguous."""
         suffix = "" if cell.lower().endswith(self.suffix.lower()) else self.suffix
         named = PurePosixPath((cell + suffix).replace("\\", "/"))
         if os.path.exists(self.folder / named):  # noqa: PTH110 (a name may be too long for Path)
             return [self.folder / named]
         if os.path.exists(expected := self._in_any_case(named)):  # noqa: PTH110
             return [expected]
-        first, *others = self._by_name(named, _is_absolute(cell)) or [expected]
-        self.searched += first != expected
-        return [first, *(file for file in others if not filecmp.cmp(first, file, shallow=False))]
+        if not (files := self._by_name(named, _is_absolute(cell))):
+            return [expected]
+        self.searched += 1
+        others = (f for f in islice(files, 1, None) if not filecmp.cmp(files[0], f, shallow=False))
+        return [files[0], *islice(others, 1)]
 
     def _in_any_case(self, named: PurePosixPath) -> Path:
         path = self.folder
@@ -103,32 +105,35 @@ class ImageFinder:
     def _by_name(self, named: PurePosixPath, is_absolute: bool) -> list[Path]:
         """Return the files whose paths end most like the cell's."""
         has_suffix = named.suffix.lower() in SUFFIXES
-        key = _stem_key(named) + named.suffix.lower() if has_suffix else _folded(named.name)
-        wanted = [_folded(part) for part in reversed(named.parent.parts)]
-        scores = {}
-        for file in self._files.get(name_key(key), []):
-            folders = [_folded(part) for part in reversed(file.parent.parts)]
-            shared = sum(takewhile(bool, map(str.__eq__, wanted, folders)))
-            depth = len(folders) - len(self.folder.parts)
-            # `a/1.png` is never `b/1.png`, and a mask is not the image of the same name.
-            if (is_absolute or shared >= min(len(wanted), depth)) and not any(
-                map(MASK_FOLDER.fullmatch, folders[shared:depth])
-            ):
-                scores[file] = shared
-        best = max(scores.values(), default=0)
-        return [file for file, score in scores.items() if score == best]
+        name = _stem_key(named) + named.suffix.lower() if has_suffix else _folded(named.name)
+        ending = (*map(_folded, named.parent.parts), name_key(name))
+        for start in range(len(ending)):
+            files = self._endings.get(ending[start:], [])
+            if start and not is_absolute:  # `a/1.png` is never `b/1.png`
+                depth = len(self.folder.parts) + len(ending) - start
+                files = [file for file in files[:2] if len(file.parts) == depth]
+            if files:
+                return files
+        return []
 
     @cached_property
-    def _files(self) -> dict[str, list[Path]]:
-        """All files below the folder by name; images also by their name without its suffix."""
-        files: dict[str, list[Path]] = {}
+    def _endings(self) -> dict[tuple[str, ...], list[Path]]:
+        """The files below the folder, outermost first, under each ending of their paths."""
+        endings: dict[tuple[str, ...], list[Path]] = {}
+        files: list[Path] = []
         with suppress(OSError):
-            for file in files_below(self.folder):
-                is_image = file.suffix.lower() in SUFFIXES
-                stem = _stem_key(file)
-                for key in (stem, stem + file.suffix.lower()) if is_image else [_folded(file.name)]:
-                    files.setdefault(key, []).append(file)
-        return files
+            files += files_below(self.folder)
+        for file in sorted(files, key=lambda file: len(file.parts)):
+            stem, suffix = _stem_key(file), file.suffix.lower()
+            names = (stem, stem + suffix) if suffix in SUFFIXES else [_folded(file.name)]
+            folders = [_folded(part) for part in file.parts[len(self.folder.parts) : -1]]
+            for start in range(len(folders) + 1):
+                for name in names:
+                    endings.setdefault((*folders[start:], name), []).append(file)
+                # A mask is not the image of the same name, unless the cell names its folder.
+                if start < len(folders) and MASK_FOLDER.fullmatch(folders[start]):
+                    break
+        return endings
 
 
 def _folded(name: str) -> str:
@@ -256,7 +261,7 @@ def _multi_label_cells(table: Table, labels: list[str]) -> Iterator[str]:
 
 def _is_several(label: str, labels: Counter[str]) -> bool:
     """Tell a list of classes from a name such as "normal, benign", whose parts are no classes."""
-    if "|" in label.strip("|") or re.fullmatch(r"\[.+[,\s].+\]", label):
+    if "|" in label.strip("|") or re.fullmatch(r"\[.+[,\s].+\]|\d+(([ ;]|, )\d{1,2})+", label):
         return True
     if ";" in label and any(part.strip() in labels for part in label.split(";") if part.strip()):
         return True
