@@ -289,6 +289,7 @@ def test_a_folders_files_are_told_by_what_they_are(check):
     report.SOPClassUID = pydicom.uid.BasicTextSRStorage
     report.save_as("data/b/report.dcm")
     Path("data/b/README").write_text("no image")
+    Path("data/b/patients.txt").write_text("P1\nP2\nP3\n")
     Path("data/b/loop").symlink_to(".")
     assert check("data")["classes"] == {"a": 12, "b": 14}
     Path("data/b/cut.dcm").write_bytes(Path("data/b/scan.img").read_bytes()[:-524])

@@ -129,6 +129,11 @@ SAVERS = {
             FrameVOILUTSequence=item(**WINDOW),
         ),
     ),
+    "grey.gif": lambda path: Image.fromarray(RAMP).save(path),
+    "grey.jp2": lambda path: Image.fromarray(RAMP).save(path),
+    "12-bit.pgm": lambda path: path.write_bytes(
+        b"P5 16 16 4095 " + wide(12).astype(">u2").tobytes()
+    ),
     "grey.png": lambda path: Image.fromarray(RAMP).save(path),
     "COLOUR.JPG": lambda path: Image.fromarray(RAMP).convert("RGB").save(path, quality=100),
     "cmyk.jpg": lambda path: Image.fromarray(RAMP).convert("CMYK").save(path, quality=100),
@@ -214,6 +219,24 @@ def test_one_ct_slice_is_the_same_however_a_scanner_stored_it(images, grey, tmp_
     first, *others = decoded(*tmp_path.iterdir(), images=images)[0]
     assert first[0, 1, 0] == pytest.approx(grey, abs=1)
     assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("widths", "images", "is_noted"),
+    [((400, 400), {}, False), ((400, 1500), {}, True), ((400, 1500), {"window": "0,80"}, False)],
+)
+def test_ct_files_in_different_windows_are_pointed_out(widths, images, is_noted, tmp_path):
+    for name, width in zip("ab", widths, strict=True):
+        dicom(tmp_path / name, wide(12), Modality="CT", WindowCenter=40, WindowWidth=width)
+    notes = decode_all([*tmp_path.iterdir()], Source(images=images), near=tmp_path).notes
+    assert any("2 different windows" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize("name", ["loop.gif", "loop.png"])
+def test_an_animation_is_not_taken_for_its_first_frame(name, tmp_path):
+    first, second = map(Image.fromarray, (RAMP, 255 - RAMP))
+    first.save(tmp_path / name, save_all=True, append_images=[second])
+    assert "several frames" in decoded(tmp_path / name)[1][0]
 
 
 def test_float_images_share_one_scale_which_a_site_can_be_given(tmp_path):

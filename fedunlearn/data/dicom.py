@@ -51,19 +51,24 @@ def read_dicom(path: Path, settings: ImageFiles) -> Pixels:
     is_deep = scan.get("BitsStored", scan.BitsAllocated) > 8
     units = processing.apply_modality_lut(values, scan)
     limits: Range | None
+    window = None
     if settings.window and is_deep:
         shown, limits = units, settings.window
-    elif voi := _apply_voi_lut(units, scan) or _apply_window(units, scan):
-        shown, limits = voi
+    elif looked_up := _apply_voi_lut(units, scan):
+        shown, limits = looked_up
+    elif window := _stated_window(scan):
+        shown, limits = _apply_window(units, window, scan.get("VOILUTFunction")), (0, 1)
+    elif is_ct and is_deep:
+        shown, limits, window = units, CT_RANGE, CT_RANGE
     else:
-        shown, limits = units, CT_RANGE if is_ct and is_deep else _modality_range(scan)
+        shown, limits = units, _modality_range(scan)
     if is_ct and limits and isinstance(padding := scan.get("PixelPaddingValue"), int):
         # Each maker fills the corners outside the field of view with a value of its own.
         shown = np.where(values == padding, limits[0], shown)
     # MONOCHROME1 files often state INVERSE too, and mean one inversion.
     inverted = scan.PhotometricInterpretation == "MONOCHROME1"
     inverted |= scan.get("PresentationLUTShape") == "INVERSE"
-    return Pixels(shown.astype(np.float32), limits, inverted)
+    return Pixels(shown.astype(np.float32), limits, inverted, ct_window=window if is_ct else None)
 
 
 def _stored_values(scan: Dataset, limit: int) -> NDArray[Any]:
@@ -120,23 +125,27 @@ def _apply_voi_lut(units: NDArray[Any], scan: Dataset) -> tuple[NDArray[Any], Ra
     return processing.apply_voi(indices, scan), (0, 2**bits - 1)
 
 
-def _apply_window(units: NDArray[Any], scan: Dataset) -> tuple[NDArray[Any], Range] | None:
-    from pydicom import Dataset
-    from pydicom.pixels import processing
-
+def _stated_window(scan: Dataset) -> Range | None:
+    """Return the ends of the file's first window."""
     if None in (stated := [scan.get("WindowCenter"), scan.get("WindowWidth")]):
         return None
     centre, width = (float(np.ravel(value)[0]) for value in stated)
-    if width <= 0:
-        return None
+    return (centre - width / 2, centre + width / 2) if width > 0 else None
+
+
+def _apply_window(units: NDArray[Any], window: Range, function: str | None) -> NDArray[Any]:
+    """Return values from 0 to 1."""
+    from pydicom import Dataset
+    from pydicom.pixels import processing
+
     # pydicom's output spans the stored bits. With one bit and no rescale, that is 0 to 1.
-    window = Dataset()
-    window.PhotometricInterpretation = "MONOCHROME2"
-    window.BitsStored, window.PixelRepresentation = 1, 0
-    window.WindowCenter, window.WindowWidth = centre, width
-    function = scan.get("VOILUTFunction") or "LINEAR"
-    window.VOILUTFunction = "LINEAR_EXACT" if function == "LINEAR" and width < 1 else function
-    return processing.apply_windowing(units, window), (0, 1)
+    tags, (low, high) = Dataset(), window
+    tags.PhotometricInterpretation = "MONOCHROME2"
+    tags.BitsStored, tags.PixelRepresentation = 1, 0
+    tags.WindowCenter, tags.WindowWidth = (low + high) / 2, high - low
+    function = function or "LINEAR"
+    tags.VOILUTFunction = "LINEAR_EXACT" if function == "LINEAR" and high - low < 1 else function
+    return processing.apply_windowing(units, tags)
 
 
 def _stored_range(scan: Dataset) -> Range:

@@ -20,10 +20,13 @@ from fedunlearn.data.pixels import Extent, NoImage, Pixels, Refused, Scale, chec
 from fedunlearn.data.records import Images
 from fedunlearn.errors import one_line
 from fedunlearn.progress import Progress, Reporter
-from fedunlearn.settings import ImageFiles, Source
+from fedunlearn.settings import ImageFiles, Range, Source
 
-FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
-SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom", ".ima"}
+FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2"),
+    *(".pgm", ".ppm", ".dcm", ".dicom", ".ima"),
+}
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SMALLEST_SIZE, LARGEST_DEFAULT_SIZE = 8, 64
 FILES_A_TASK = 64
@@ -51,13 +54,17 @@ def decode_all(
     """Decode every file into a scratch file on the disk of `near`."""
     settings = source.images
     extents: dict[int, Extent] = {}
+    ct_windows: set[Range] = set()
 
     def decode(row: int) -> None:
         if not (path := paths[row]):
             return
         try:
-            image, extent = _read(path, size, decoded.scale, settings)
+            content = _read(path, size, settings)
+            image, extent = _scaled(content, decoded.scale, settings)
             decoded.images[row] = np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+            if isinstance(content, Pixels) and content.ct_window:
+                ct_windows.add(content.ct_window)
             if extent:
                 extents[row] = extent
         # Decoders raise nearly every kind of error for a damaged file.
@@ -75,6 +82,11 @@ def decode_all(
         stale = [row for row, e in extents.items() if scale.range_for(e) != guess.range_for(e)]
         _in_parallel("Rescaling images", decode, stale, report)
     _check_scale(decoded, extents, paths)
+    if len(ct_windows) > 1:
+        decoded.notes.append(
+            f"The CT files are shown in {len(ct_windows)} different windows, so one tissue has "
+            "several greys. --set images.window=LOW,HIGH gives all one, in Hounsfield units."
+        )
     decoded.failures = dict(sorted(decoded.failures.items()))
     return decoded
 
@@ -89,7 +101,7 @@ def is_image(path: Path) -> bool:
         if is_dicom(head := _head(path)) or head.startswith(TIFF_SIGNATURES):
             return True
         Image.open(path, formats=FORMATS).close()
-    except UnidentifiedImageError:
+    except (UnidentifiedImageError, ValueError):  # a text that starts with "P1" looks like PPM
         return False
     except (OSError, Image.DecompressionBombError):
         pass  # decoding it will name the cause
@@ -120,7 +132,7 @@ def _sample(paths: Sequence[Path | None], settings: ImageFiles) -> tuple[int, Sc
     sides, extents = [], []
     for path in filter(None, paths[:: max(1, len(paths) // 15)]):
         with suppress(Exception):
-            image, extent = _read(path, LARGEST_DEFAULT_SIZE, Scale(), settings)
+            image, extent = _scaled(_read(path, LARGEST_DEFAULT_SIZE, settings), Scale(), settings)
             sides.append(max(image.size))
             extents += [extent] if extent else []
     size = int(np.clip(np.median(sides or [0]), SMALLEST_SIZE, LARGEST_DEFAULT_SIZE))
@@ -144,18 +156,19 @@ def _check_scale(
         decoded.notes.append(f"Clipped {counted(clipped)} to images.float-range.")
 
 
-def _read(
-    path: Path, size: int, scale: Scale, settings: ImageFiles
+def _read(path: Path, size: int, settings: ImageFiles) -> Image.Image | Pixels:
+    head = _head(path)
+    if is_dicom(head):
+        return read_dicom(path, settings)
+    if head.startswith(TIFF_SIGNATURES):
+        return _read_tiff(path, size, settings.most_pixels)
+    return _read_with_pillow(path, size, settings.most_pixels)
+
+
+def _scaled(
+    content: Image.Image | Pixels, scale: Scale, settings: ImageFiles
 ) -> tuple[Image.Image, Extent | None]:
     """Return an upright RGB image, and its extent if it depends on the data set's scale."""
-    head = _head(path)
-    content: Image.Image | Pixels
-    if is_dicom(head):
-        content = read_dicom(path, settings)
-    elif head.startswith(TIFF_SIGNATURES):
-        content = _read_tiff(path, size, settings.most_pixels)
-    else:
-        content = _read_with_pillow(path, size, settings.most_pixels)
     if isinstance(content, Image.Image):
         return content, None
     if limits := content.range or settings.window:
@@ -177,6 +190,9 @@ def _read_with_pillow(path: Path, size: int, limit: int, page: int = 0) -> Image
     with file:
         file.seek(page)
         check_size(*file.size, limit)
+        # A camera's JPEG may hold a second picture, which is only a preview.
+        if file.format in ("PNG", "WEBP", "GIF") and getattr(file, "is_animated", False):
+            raise Refused("has several frames; a record is one image")
         if file.format == "PNG" and str(file.tile[0].args).endswith(";16B") and file.mode != "I;16":
             import imagecodecs  # Pillow would keep only the high byte of each colour
 

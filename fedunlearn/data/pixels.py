@@ -47,6 +47,8 @@ class Pixels:
     opacity: NDArray[Any] | None = None
     orientation: int = 1
     """As in EXIF."""
+    ct_window: Range | None = None
+    """The Hounsfield units that are black and white, if this is CT in a window."""
 
     def extent(self) -> Extent:
         low, high, dtype = float(self.values.min()), float(self.values.max()), self.values.dtype
