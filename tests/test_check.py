@@ -209,8 +209,12 @@ def test_records_above_the_header_are_not_taken_for_a_title(check):
     assert "row 1: this record is above the header" in check(file, code=2)["problems"][0]
 
 
-def test_splits_have_their_usual_spellings(check):
-    found = check(table(label=AB, split=["Training set"] * 12 + ["dev"] * 8 + ["TEST_DATA"] * 4))
+@pytest.mark.parametrize(
+    "names",
+    [("Training set", "dev", "TEST_DATA"), ("train", "eval", "test"), ("tr", "Val", "evaluation")],
+)
+def test_splits_have_their_usual_spellings(names, check):
+    found = check(table(label=AB, split=np.repeat(names, [12, 8, 4])))
     counts = {split: counts["a"] for split, counts in found["splits"].items()}
     assert counts == {"train": 6, "validation": 4, "test": 2}
 
@@ -248,6 +252,8 @@ def crossed(outer, inner):
     [
         (crossed("seg_train seg_test", "a b"), "a b", ""),
         (crossed("TrainingSet Validation test", "a b"), "a b", ""),
+        (crossed("training validation evaluation", "a b"), "a b", ""),
+        (["TR", "TS"], "TR TS", ""),
         (["valid", "invalid"], "invalid valid", ""),
         (crossed("pre_training post_training", "x"), "post_training pre_training", ""),
         (["mask", "no_mask"], "mask no_mask", ""),
@@ -278,6 +284,11 @@ def test_a_layout_gives_the_classes_that_the_user_meant(layout, classes, note, c
 )
 def test_a_layout_whose_classes_cannot_be_meant_is_refused(layout, cause, cli):
     assert cause in cli("train", "f", "--dataset", folders(*layout), code=2).err
+
+
+def test_an_empty_class_folder_is_named(check):
+    Path(folders("a", "b"), "c").mkdir()
+    assert 'is no class: "c"' in " ".join(check("data")["warnings"])
 
 
 def test_a_folders_files_are_told_by_what_they_are(check):

@@ -14,7 +14,10 @@ from fedunlearn.data.images import SUFFIXES, is_image
 from fedunlearn.data.listing import Entry, Listing, split_named
 from fedunlearn.errors import BadInput
 
-LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "dicomdir", "icon\r"}
+LITTER = {
+    *("thumbs.db", "desktop.ini", "icon\r", "dicomdir", "__macosx", "__pycache__", "@eadir"),
+    *("lost+found", "$recycle.bin", "system volume information"),
+}
 MASK_FOLDER = re.compile(
     r"(.+[ _-])?(masks?|segmentations?|annotations?|ground[ _-]?truths?)|gt|labels", re.IGNORECASE
 )
@@ -40,7 +43,7 @@ def list_folder(root: Path) -> Listing:
     subfolders: Subfolders = {}
     masks = 0
     for top in tops:
-        split = splits.get(top)
+        split = top.name if top in splits and split_named(top.name) else splits.get(top)
         files = {file: is_image(file) for file in files_below(top)}
         skipped += [file.suffix.lower() or "no suffix" for file in files if not files[file]]
         images = [file for file in files if files[file]]
@@ -58,14 +61,16 @@ def list_folder(root: Path) -> Listing:
     notes = list(_notes_on_layout(subfolders))
     if skipped:
         kinds = ", ".join(sorted(set(skipped)))
-        notes.append(f"Skipped {counted(len(skipped), 'file')} that held no image ({kinds}).")
+        notes.append(
+            f"Skipped {counted(len(skipped), 'file')} in no image format that is read ({kinds})."
+        )
     if masks:
         notes.append(f"Skipped {counted(masks, 'mask')}, known by their names.")
     if loose := sum(path.suffix.lower() in SUFFIXES for path in _children(root)):
         notes.append(f"Skipped {counted(loose)} beside the class folders.")
     folders = [f for top in tops for f in (_children(top) if top in splits else [top])]
     if empty := {canonical(f.name) for f in folders if f.is_dir()} - subfolders.keys():
-        notes.append(f"Skipped {counted(len(empty), 'class folder')} without any image.")
+        notes.append(f"A folder without any image is no class: {_listed(empty)}.")
     if cause := _wrong_layout(subfolders):
         problems.insert(0, f"{root}: {cause}")
     return Listing(root, entries, problems, notes, skips_other_files=True)
@@ -92,6 +97,8 @@ def _folders_in(folder: Path) -> set[str]:
 
 def _split_in(name: str) -> str:
     """Return the one split that a name such as `seg_train` or `Test2018` mentions, or nothing."""
+    if len(name) < 3:
+        return ""  # "TR" and "TS" are diagnoses too
     words = re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])", name)
     mentioned = set(filter(None, map(split_named, words)))
     return split_named(name) or (mentioned.pop() if len(mentioned) == 1 else "")

@@ -23,11 +23,13 @@ from fedunlearn.errors import BadInput
 from fedunlearn.progress import Reporter
 from fedunlearn.settings import Source
 
+LAST_SPLITS = ("eval", "evaluation", "holdout", "heldout")
+"""Each names the test split, or else the validation split of data that has a `test` beside it."""
 SPLITS = {
     **dict.fromkeys(["train", "training", "trn", "tr"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "validating"], "validation"),
     **dict.fromkeys(["dev", "devel", "development", "tune", "tuning"], "validation"),
-    **dict.fromkeys(["test", "testing", "tst", "te", "ts", "holdout", "heldout"], "test"),
+    **dict.fromkeys(["test", "testing", "tst", "te", "ts", *LAST_SPLITS], "test"),
     **dict.fromkeys(["reference", "ref"], "reference"),
 }
 _SPLIT_FILLER = re.compile(r"((data)?sets?|data|split|images?|imgs?)$")
@@ -72,8 +74,11 @@ class Unusable(BadInput):
 @lru_cache(maxsize=256)
 def split_named(name: str) -> str:
     """Return the split that a name such as `Training set` or `dev` stands for, or nothing."""
-    letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
-    return SPLITS.get(_SPLIT_FILLER.sub("", letters), "")
+    return SPLITS.get(_split_word(name), "")
+
+
+def _split_word(name: str) -> str:
+    return _SPLIT_FILLER.sub("", re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower()))
 
 
 def dataset_from(
@@ -82,7 +87,7 @@ def dataset_from(
     """Decode every image, or refuse with all that is wrong. No split is drawn yet."""
     if not listing.entries:
         raise BadInput(f"{listing.origin} has no images.", listing.problems)
-    entries = _in_one_spelling(listing.entries)
+    entries = _in_one_spelling(_with_validation(listing.entries))
     decoded = decode_all([entry.path for entry in entries], source, near=near, report=report)
     skipped = decoded.not_images if listing.skips_other_files else set()
     failures = {row: why for row, why in decoded.failures.items() if row not in skipped}
@@ -100,6 +105,16 @@ def dataset_from(
     if not len(dataset):
         raise BadInput(f"{listing.origin} has no images.")
     return dataset
+
+
+def _with_validation(entries: Sequence[Entry]) -> Sequence[Entry]:
+    """Read the `eval` of `train`, `eval` and `test` as the validation split."""
+    names = {entry.split for entry in entries if entry.split}
+    doubtful = {name for name in names if _split_word(name) in LAST_SPLITS}
+    others = set(map(split_named, names - doubtful))
+    if "test" not in others or "validation" in others:
+        return entries
+    return [replace(e, split="validation") if e.split in doubtful else e for e in entries]
 
 
 def _in_one_spelling(entries: Sequence[Entry]) -> list[Entry]:
