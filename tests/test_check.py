@@ -101,7 +101,7 @@ def test_every_problem_and_doubt_is_shown_at_once(cli):
     for text in (
         "a (10), b (12)",
         "2.png = 4.png",
-        "Low contrast: 1.\n  5.png",
+        "Nearly flat: 1.\n  5.png",
         "splits: 1.\n  P0",
     ):
         assert text in result.out

@@ -25,6 +25,7 @@ from fedunlearn.errors import BadInput, one_line
 from fedunlearn.settings import Blueprint, Model, Runtime, Settings
 from fedunlearn.simulation.founding import deal
 from fedunlearn.simulation.resources import check_fit
+from fedunlearn.store.site import Site
 
 SHEET = Path("contact-sheet.png")
 SPLITS = ("train", "validation", "test", "reference")
@@ -47,7 +48,7 @@ class DataReport(BaseModel):
     clients: dict[str, Counts] = {}
     duplicate_ids: list[list[str]] = []
     patients_in_several_splits: list[str] = []
-    low_contrast_ids: list[str] = []
+    nearly_flat_ids: list[str] = []
     problems: list[str] = []
     """Each is a reason for which `train` would refuse."""
     warnings: list[str] = []
@@ -131,7 +132,7 @@ def _describe(data: Dataset, flat: Integers, report: DataReport) -> None:
     report.duplicates = sum(len(group) - 1 for group in groups)
     report.duplicate_ids = [data.ids[group].tolist() for group in groups]
     report.patients_in_several_splits = data.overlapping_patients
-    report.low_contrast_ids = data.ids[flat].tolist()
+    report.nearly_flat_ids = data.ids[flat].tolist()
     report.warnings += dict.fromkeys([*data.notes, *summary.notes_on_images(groups, flat)])
     for name, count in report.classes.items():
         if count < MIN_CLASS_SIZE:
@@ -147,6 +148,8 @@ def _plan_training(data: Dataset, settings: Settings, report: DataReport) -> Non
         with _noting_problems(report):
             shares, _ = deal(data, settings)
             report.clients = {name: summary.class_counts(share) for name, share in shares.items()}
+            for name in shares:
+                Site.simulated(Path(), name)  # refuses a name that cannot be a folder's
     if settings.runtime != Runtime():
         with _noting_problems(report):
             check_fit(settings.runtime)
@@ -175,7 +178,7 @@ def _show(data: Dataset | None, report: DataReport) -> None:
         _show_examples("Patients in several splits", report.patients_in_several_splits)
         groups = [" = ".join(ids[:MAX_EXAMPLES]) for ids in report.duplicate_ids]
         _show_examples("Duplicates", groups, report.duplicates)
-        _show_examples("Low contrast", report.low_contrast_ids)
+        _show_examples("Nearly flat", report.nearly_flat_ids)
     if report.contact_sheet:
         out.print(f"Contact sheet: {report.contact_sheet}")
     for warning in report.warnings:

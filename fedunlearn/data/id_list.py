@@ -12,8 +12,11 @@ from fedunlearn.text_file import read_text
 
 
 def read_ids(path: Path) -> list[str]:
-    """Return the record ids as text, each once, in the file's order."""
-    return _read_names(path, "record", ["id"])
+    """Return the record ids as text, each once, in the file's order.
+
+    As in a manifest, a table without an `id` column has its ids in the column `image`.
+    """
+    return _read_names(path, "record", ["id", "image"])
 
 
 def read_patients(path: Path) -> list[str]:
@@ -44,16 +47,18 @@ def _column(table: Table, column: str) -> list[str]:
     for number, cells in reversed(table.above.items()):
         filled = [cell for cell in cells if cell]
         cell = filled[0] if len(filled) == 1 else "".join(cells[place : place + 1])
-        if not (cells[0].lower().startswith("sep=") or _is_title(cell, names)):
+        is_whole_row = len(filled) == len(table.titles) > 1
+        if not (cells[0].lower().startswith("sep=") or _is_title(cell, names, is_whole_row)):
             raise _stray_header(table.path, number)
     return names
 
 
-def _is_title(cell: str, names: list[str]) -> bool:
+def _is_title(cell: str, names: list[str], is_whole_row: bool) -> bool:
     """Tell whether a cell above the header is plainly unlike the names below it."""
     if not cell or cell.endswith(":") or cell.startswith("# "):
         return True
-    if not names or re.search(r"\.[A-Za-z]{3,5}$", cell):  # a file's name
+    is_file_name = re.search(r"\.[A-Za-z]{3,5}$", cell)
+    if is_whole_row or is_file_name or not names:
         return False
     if not re.search(r"\d", cell) and all(re.search(r"\d", name) for name in names):
         return True
