@@ -87,7 +87,8 @@ def parse(section: type[S], given: Given, *, prefix: str = "") -> S:
         first = error.errors()[0]
         key = prefix + ".".join(part for part in first["loc"] if isinstance(part, str))
         shown = f'{key}="{given[key]}"' if key in given else key.rstrip(".")
-        raise BadInput(f"Bad setting {shown}: {first['msg']}.") from None
+        cause = first["msg"].removeprefix("Value error, ")
+        raise BadInput(f"Bad setting {shown}: {cause}.") from None
 
 
 def keys(section: type[Section], prefix: str = "") -> Iterator[str]:

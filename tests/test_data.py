@@ -74,6 +74,7 @@ def test_a_class_owner_gets_the_whole_class():
         "\ufeff007\r\n\r\n  Ä 1 \r\n007",
         '"007"\r"Ä 1"\r',
         "id\n007\nÄ 1\n",
+        '#TYPE Selected.System.String\r\n"id"\r\n"007"\r\n"Ä 1"\r\n',
         "label,image\na,007\nb,Ä 1\n",
         "image,id\na.png,007\nb.png,Ä 1\n",
         "id,note\n007,\n\ufeffid,note\nÄ 1,\n",

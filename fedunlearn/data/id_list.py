@@ -48,7 +48,7 @@ def _column(table: Table, column: str) -> list[str]:
         filled = [cell for cell in cells if cell]
         cell = filled[0] if len(filled) == 1 else "".join(cells[place : place + 1])
         is_whole_row = len(filled) == len(table.titles) > 1
-        if not (cells[0].lower().startswith("sep=") or _is_title(cell, names, is_whole_row)):
+        if not _is_title(cell, names, is_whole_row):
             raise _stray_header(table.path, number)
     return names
 

@@ -89,7 +89,8 @@ def contact_sheet(dataset: Dataset, flat: Integers) -> Image.Image:
     sheet = Image.new("RGB", (SHEET_COLUMNS * (tile + 2), len(strips) * (tile + CAPTION)), "white")
     for line, (name, rows) in enumerate(strips):
         top = line * (tile + CAPTION)
-        caption = f"{line + 1}. {name} ({len(rows):,})"  # the font lacks most other scripts
+        # The font has only Latin letters, so the row's number must be enough to find the class.
+        caption = f'Row {line + 1}: "{name}", {counted(len(rows))}'
         ImageDraw.Draw(sheet).text((2, top + 3), caption, fill="black")
         picks = np.linspace(0, len(rows) - 1, min(len(rows), SHEET_COLUMNS)).astype(int)
         for column, pixels in enumerate(dataset.records[rows[picks]].images):

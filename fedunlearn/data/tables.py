@@ -1,6 +1,7 @@
 """Reads a table as a spreadsheet saves it. Every cell stays text."""
 
 import csv
+import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from fedunlearn.errors import BadInput
 from fedunlearn.text_file import read_text as read_text
 
 DELIMITERS = ",;\t|"
+PREAMBLE = re.compile(r'\A(#TYPE .*|"?sep=.{1,2}$)', re.MULTILINE)
+"""A first line that PowerShell's Export-Csv writes, or that tells Excel the delimiter."""
 Rows = dict[int, list[str]]
 """The rows that are not blank, by the number that a spreadsheet shows for them."""
 
@@ -89,6 +92,7 @@ def split_rows(text: str, delimiter: str, path: Path) -> Rows:
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str], list[str]]]:
     """Yield each row that is not blank: its number, its cells, and the lines that it spans."""
+    text = PREAMBLE.sub("", text)
     # With one more line, a quote that is left open in the last row spans two lines as well.
     lines = [line.lstrip("\ufeff") + "\n" for line in [*text.split("\n"), ""]]
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
