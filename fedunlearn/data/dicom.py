@@ -96,7 +96,7 @@ def _stored_values(scan: Dataset, limit: int) -> NDArray[Any]:
             raise
         raise Refused(
             f"is compressed as {syntax.name}, and no installed decoder reads it; "
-            'install them with pip install "fedunlearn[dicom]"'
+            "install the extra fedunlearn[dicom]"
         ) from None
 
 
