@@ -25,6 +25,7 @@ class Progress(Document):
 class Notice(Document):
     news: Literal["notice"] = "notice"
     text: str
+    is_warning: bool = True
 
 
 class Issued(Document):

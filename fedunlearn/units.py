@@ -9,5 +9,5 @@ def size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB"
 
 
-def counted(count: int, one: str, several: str | None = None) -> str:
+def counted(count: int, one: str = "image", several: str | None = None) -> str:
     return f"1 {one}" if count == 1 else f"{count:,} {several or f'{one}s'}"

@@ -16,7 +16,7 @@ from fedunlearn.cli import options
 from fedunlearn.cli.display import err, out, progress_bars, show_table
 from fedunlearn.configuration import gather, parse
 from fedunlearn.data import summary
-from fedunlearn.data.dataset import Dataset, counted
+from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.holdout import with_reference
 from fedunlearn.data.listing import Unusable
 from fedunlearn.data.records import Integers
@@ -26,6 +26,7 @@ from fedunlearn.settings import Blueprint, Model, Runtime, Settings
 from fedunlearn.simulation.founding import deal
 from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.site import Site
+from fedunlearn.units import counted
 
 SHEET = Path("contact-sheet.png")
 SPLITS = ("train", "validation", "test", "reference")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import REOPENED, err, out, show_notice, show_requests
+from fedunlearn.cli.display import REOPENED, err, out, progress_bars, show_notice, show_requests
 from fedunlearn.cli.forget import end_with
 from fedunlearn.configuration import gather, parse
 from fedunlearn.errors import Failure
@@ -55,7 +55,8 @@ def join(
     from fedunlearn.deployment import joining
 
     given = gather(config, pairs or [], dataset=dataset)
-    count = joining.join(directory, invitation, given, share, show_notice)
+    with progress_bars() as report:
+        count = joining.join(directory, invitation, given, share, report)
     out.print(f"{directory} has {count} records. The operator must enrol {directory}/key.pub.")
 
 

@@ -40,7 +40,8 @@ def create(
     given = gather(config, pairs or [], dataset=dataset, seed=seed, strategy=strategy)
     if "dataset" not in given:
         raise BadInput("Name the server's own images with --dataset; the guard needs them.")
-    invitation = found(directory, Address.of(address), parse(Settings, given), show_notice)
+    with progress_bars() as report:
+        invitation = found(directory, Address.of(address), parse(Settings, given), report)
     out.print(f"Created {directory}. Give each site {invitation}, and enrol its key.pub.")
 
 

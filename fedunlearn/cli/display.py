@@ -51,8 +51,10 @@ def show_requests(rows: Sequence[dict[str, Any]], columns: list[str]) -> None:
 
 
 def show_notice(news: News) -> None:
-    if isinstance(news, Notice):
+    if isinstance(news, Notice) and news.is_warning:
         err.print(news.text, style="yellow")
+    elif isinstance(news, Notice):  # a terminal's bars would overwrite standard output
+        (err if err.is_terminal else out).print(news.text)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from fedunlearn.cli import options
-from fedunlearn.cli.display import err, out, progress_bars, show_notice, show_score
+from fedunlearn.cli.display import err, out, progress_bars, show_score
 from fedunlearn.configuration import gather
 from fedunlearn.errors import BadInput
 from fedunlearn.job import Job, Train
@@ -37,7 +37,7 @@ def train(
     )
     settings = settings_for(directory, given)
     check_fit(settings.runtime)
-    with open_or_found(directory, settings, show_notice) as federation:
+    with progress_bars() as report, open_or_found(directory, settings, report) as federation:
         state = federation.state
         if settings.rounds < state.round and "rounds" in given:
             raise BadInput(f"{directory} has had {state.round} rounds; --rounds is the total.")
@@ -46,7 +46,6 @@ def train(
             err.print(f"Request {request.id} is still open; its data stays out of training.")
         if settings.rounds > state.round or not state.score:
             job = Job(runtime=settings.runtime, steps=[Train(rounds=settings.rounds)])
-            with progress_bars() as report:
-                run_job(federation, job, report)
+            run_job(federation, job, report)
     out.print(f"{directory} is at round {federation.state.round}.")
     show_score(federation.state.score)

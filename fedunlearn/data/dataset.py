@@ -75,10 +75,6 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
-def counted(count: int, noun: str = "image") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name
 

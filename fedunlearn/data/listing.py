@@ -11,7 +11,6 @@ import numpy as np
 
 from fedunlearn.data.dataset import (
     Dataset,
-    counted,
     name_key,
     natural_order,
     one_spelling,
@@ -22,6 +21,7 @@ from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput
 from fedunlearn.progress import Reporter
 from fedunlearn.settings import Source
+from fedunlearn.units import counted
 
 LAST_SPLITS = ("eval", "evaluation", "holdout", "heldout")
 """Each names the test split, or else the validation split of data that has a `test` beside it."""

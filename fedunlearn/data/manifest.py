@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from fedunlearn.data.dataset import BLANKS, canonical, counted, name_key
+from fedunlearn.data.dataset import BLANKS, canonical, name_key
 from fedunlearn.data.folders import MASK_FOLDER, files_below
 from fedunlearn.data.images import SUFFIXES
 from fedunlearn.data.listing import Entry, Listing
@@ -18,6 +18,7 @@ from fedunlearn.data.tables import DELIMITERS, Table, heading, parse_table, spli
 from fedunlearn.errors import BadInput
 from fedunlearn.settings import Columns, Source
 from fedunlearn.text_file import read_text
+from fedunlearn.units import counted
 
 PATIENT_BLANKS = BLANKS | {"none", "-"}
 """Either may name a class, but no patient."""

@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, PngImagePlugin
 
-from fedunlearn.data.dataset import Dataset, counted
+from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.errors import BadInput
+from fedunlearn.progress import Notice, Reporter
+from fedunlearn.units import counted
 
 MAX_FLAT_RANGE = 16
 """An image is nearly flat if no channel spans more grey levels than this."""
@@ -49,6 +51,13 @@ def flat_rows(records: Records) -> Integers:
         channels = np.ascontiguousarray(np.moveaxis(records[piece].images, 3, 1))
         flat[piece] = np.ptp(channels, axis=(2, 3)).max(axis=1) <= MAX_FLAT_RANGE
     return np.flatnonzero(flat)
+
+
+def announce(dataset: Dataset, report: Reporter) -> None:
+    """Tell the user what was read, and what is doubtful about it."""
+    report(Notice(text="\n".join(summary_lines(dataset)), is_warning=False))
+    for note in dataset.notes:
+        report(Notice(text=note))
 
 
 def summary_lines(dataset: Dataset) -> list[str]:

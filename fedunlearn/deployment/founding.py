@@ -8,12 +8,13 @@ import numpy as np
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.holdout import hold_out, with_reference
 from fedunlearn.data.sources import check_usable, read_dataset
+from fedunlearn.data.summary import announce
 from fedunlearn.deployment import invitation
 from fedunlearn.deployment.address import Address
 from fedunlearn.deployment.authority import create_authority
 from fedunlearn.deployment.post import Post
 from fedunlearn.errors import BadInput
-from fedunlearn.progress import Notice, Reporter
+from fedunlearn.progress import Reporter
 from fedunlearn.settings import Settings
 from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.creation import check_free, creating
@@ -27,7 +28,7 @@ def found(directory: Path, address: Address, settings: Settings, report: Reporte
     if exists(directory):
         raise BadInput(f"{directory} already holds a federation.")
     check_free(directory)
-    dataset = _for_the_server(read_dataset(settings, near=directory), settings)
+    dataset = _for_the_server(read_dataset(settings, near=directory, report=report), settings)
     check_usable(dataset, settings, needs_train=False)
     # Here the reference set really leaves the machine, so only a published set gives one unasked.
     dataset = with_reference(replace(dataset, public=settings.is_published), settings.seed)
@@ -39,6 +40,8 @@ def found(directory: Path, address: Address, settings: Settings, report: Reporte
             classes=dataset.classes,
             image_size=dataset.image_size,
             bits=dataset.bits or settings.images.bits,
+            float_range=dataset.float_range or settings.images.float_range,
+            window=settings.images.window,
             certificate=certificate,
             signing_key=Signer((directory / DEPLOYMENT.secret_file).read_bytes()).public_key,
             due_days=settings.due_days,
@@ -46,8 +49,7 @@ def found(directory: Path, address: Address, settings: Settings, report: Reporte
         write_atomically(directory / invitation.FILE, document.to_bytes())
     with (federation := Federation(directory)).lock():
         federation.settle()
-    for note in dataset.notes:
-        report(Notice(text=note))
+    announce(dataset, report)
     return directory / invitation.FILE
 
 

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from fedunlearn.data.tables import read_text
 from fedunlearn.deployment.address import Address
 from fedunlearn.documents import Document
 from fedunlearn.errors import BadInput
+from fedunlearn.settings import Range
+from fedunlearn.text_file import read_text
 
 FILE = "invitation.json"
 
@@ -17,7 +18,9 @@ class Invitation(Document):
     classes: list[str]
     image_size: int
     bits: int | None = None
-    """The scale of 16-bit files, so that equal values are equally bright at every site."""
+    float_range: Range | None = None
+    window: Range | None = None
+    """The scales of files with more than 8 bits, so that every site gives a value the same grey."""
     certificate: str
     """The federation's CA. The site trusts, and runs the code of, any server that it has signed."""
     signing_key: str | None = None

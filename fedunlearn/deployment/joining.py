@@ -1,17 +1,17 @@
 """Sets up a site's directory: its key, the invitation, and a decoded copy of its images."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedunlearn.configuration import Given, parse
-from fedunlearn.data.dataset import Dataset, Names, class_index, client_name
+from fedunlearn.configuration import Given, dotted, parse
+from fedunlearn.data.dataset import Dataset, Names, client_name, in_classes
 from fedunlearn.data.sources import load_dataset, read_dataset
+from fedunlearn.data.summary import announce
 from fedunlearn.deployment import invitation, keys
 from fedunlearn.deployment.invitation import Invitation
-from fedunlearn.errors import BadInput, unknown
+from fedunlearn.errors import BadInput
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.settings import Settings, Source
 from fedunlearn.simulation.founding import deal, note_marked
@@ -53,10 +53,19 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
         raise BadInput(f"{directory} has joined already; its requests belong to the data it has.")
     if "dataset" not in given:
         raise BadInput("Name the site's images with --dataset.")
-    given = {"images.bits": invited.bits} | given | {"image-size": invited.image_size}
-    dataset, marked = _share(given, share, directory) if share else _all(given, directory)
+    given = (
+        dotted(invited.model_dump(include={"bits", "float_range", "window"}), "images.")
+        | given
+        | {"image-size": invited.image_size}
+    )
+    dataset, marked = (
+        _share(given, share, directory, report) if share else _all(given, directory, report)
+    )
     by_number = str(given["dataset"]).lower().endswith(".npz")
-    dataset, trained = _in_classes(dataset, invited.classes, by_number), dataset.splits == "train"
+    dataset, trained = (
+        in_classes(dataset, invited.classes, by_number=by_number),
+        dataset.splits == "train",
+    )
     if not trained.any():
         raise BadInput(f"{given['dataset']} has no training images.")
     keys.ensure_key(directory)
@@ -68,9 +77,9 @@ def join(directory: Path, file: Path, given: Given, share: str | None, report: R
             shutil.rmtree(directory / leftover, ignore_errors=True)
         note_marked(site, marked)
         site.create(dataset)
-    held_out = [f"{np.sum(~trained)} images are not of the train split, and will not be used."]
-    for note in dataset.notes + (held_out if not trained.all() else []):
-        report(Notice(text=note))
+    announce(dataset[trained], report)
+    if unused := np.sum(~trained):
+        report(Notice(text=f"{unused} images are not of the train split, and will not be used."))
     return int(trained.sum())
 
 
@@ -79,8 +88,8 @@ def _check_own(directory: Path) -> None:
     check_own(directory, "no site", signs=signs, harmless=[invitation.FILE])
 
 
-def _all(given: Given, near: Path) -> tuple[Dataset, None]:
-    dataset = read_dataset(parse(Source, given), near=near)
+def _all(given: Given, near: Path, report: Reporter) -> tuple[Dataset, None]:
+    dataset = read_dataset(parse(Source, given), near=near, report=report)
     if len(owners := sorted(set(dataset.clients.tolist()) - {""})) > 1:
         raise BadInput(
             f"The data is of {len(owners)} clients; name this site's, as in --share {owners[0]}."
@@ -88,19 +97,8 @@ def _all(given: Given, near: Path) -> tuple[Dataset, None]:
     return dataset, None
 
 
-def _share(given: Given, share: str, near: Path) -> tuple[Dataset, Names | None]:
+def _share(given: Given, share: str, near: Path, report: Reporter) -> tuple[Dataset, Names | None]:
     settings = parse(Settings, given)
-    shares, marked = deal(load_dataset(settings, near=near), settings)
+    shares, marked = deal(load_dataset(settings, near=near, report=report), settings)
     client = client_name(share, list(shares))
     return shares[client], marked.get(client)
-
-
-def _in_classes(dataset: Dataset, classes: list[str], by_number: bool) -> Dataset:
-    """Number the labels as the federation does. A site may lack some of its classes."""
-    numbers = np.zeros(len(dataset.classes), np.int64)
-    for label in dataset.records.classes:
-        if (name := dataset.classes[label]) not in classes and not by_number:
-            raise unknown("class", name, classes)
-        numbers[label] = class_index(name, classes)
-    records = replace(dataset.records, labels=numbers[dataset.records.labels])
-    return replace(dataset, classes=classes, records=records)

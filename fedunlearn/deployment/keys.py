@@ -9,10 +9,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
-from fedunlearn.data.tables import read_text
 from fedunlearn.errors import BadInput, reading
 from fedunlearn.store.atomic import make_private, write_atomically
 from fedunlearn.store.site import PRIVATE_KEY
+from fedunlearn.text_file import read_text
 
 PRIVATE, PUBLIC = PRIVATE_KEY, "key.pub"
 

@@ -8,7 +8,6 @@ from typing import Any
 from safetensors import SafetensorError
 
 from fedunlearn.data.cache import load_records
-from fedunlearn.data.tables import read_text
 from fedunlearn.errors import BadInput, Failure
 from fedunlearn.federation.simulated_sites import HeldOut
 from fedunlearn.receipt import Receipt
@@ -18,6 +17,7 @@ from fedunlearn.store.mailbox import Mailbox, is_lost
 from fedunlearn.store.signing import SIGNATURE, is_signed, load_public_key, read_export_document
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import sealed
+from fedunlearn.text_file import read_text
 
 
 def problems(federation: Federation, copies: Sequence[Path] = ()) -> Iterator[str]:

@@ -12,8 +12,9 @@ from fedunlearn.data.holdout import with_reference
 from fedunlearn.data.partition import assign_clients
 from fedunlearn.data.scenario import give_class, plant
 from fedunlearn.data.sources import load_dataset
+from fedunlearn.data.summary import announce
 from fedunlearn.federation.simulated_sites import HELD_OUT_INDEX, sync_sites
-from fedunlearn.progress import Notice, Reporter
+from fedunlearn.progress import Reporter
 from fedunlearn.randomness import stream
 from fedunlearn.settings import Settings
 from fedunlearn.store.atomic import write_atomically
@@ -40,7 +41,7 @@ def open_or_found(directory: Path, settings: Settings, report: Reporter) -> Iter
 
 def _found(directory: Path, settings: Settings, report: Reporter) -> None:
     check_free(directory)
-    dataset = with_reference(load_dataset(settings, near=directory), settings.seed)
+    dataset = with_reference(load_dataset(settings, near=directory, report=report), settings.seed)
     shares, marked = deal(dataset, settings)
     sites = [Site.simulated(directory, client) for client in shares]
     with creating(directory, settings, dataset, list(shares)):
@@ -48,8 +49,7 @@ def _found(directory: Path, settings: Settings, report: Reporter) -> None:
             site.create(shares[site.name])
             note_marked(site, marked.get(site.name))
         Index(directory / HELD_OUT_INDEX).create(dataset[dataset.splits != "train"])
-    for note in dataset.notes:
-        report(Notice(text=note))
+    announce(dataset, report)
 
 
 def deal(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict[str, Names]]:

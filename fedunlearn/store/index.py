@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
-from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.dataset import Dataset, find_names
 from fedunlearn.errors import BadInput, reading
 from fedunlearn.store.atomic import write_atomically
 
@@ -35,8 +35,8 @@ class Index:
         return columns
 
     def find(self, column: str, names: Collection[str]) -> dict[str, list[int]]:
-        """Return the rows of each name. An unknown one has none."""
-        found = {name: list[int]() for name in names}
-        for row, name in enumerate(self.columns[column]):
-            found.get(name, []).append(row)
-        return found
+        """Return the rows of each name. An unknown one has none.
+
+        Format 1 kept `1` and `1.0` apart, so a patient may be stored under both.
+        """
+        return find_names(names, self.columns[column], every_spelling=column == "patients")
