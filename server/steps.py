@@ -18,7 +18,8 @@ from server.run import Run
 
 
 def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
-    """The caller holds the federation's lock."""
+    """Carry out a job on simulated nodes. The command that asked for it holds the lock."""
+    federation.is_locked_by_parent = True
     nodes = seat_simulated(grid, federation.state.clients)
     # Two messages for each actor, so that none waits for the server.
     actors = Actors.on(this_machine(), job.runtime, busy=len(nodes)).count

@@ -12,6 +12,7 @@ from fedunlearn.deployment.node_config import NodeConfig
 from fedunlearn.errors import Failure, one_line
 from fedunlearn.flower.messages import Letter, unpack
 from fedunlearn.settings import Runtime
+from fedunlearn.store.federation import Federation
 from server.steps import simulate
 
 SUPERLINK = 1
@@ -69,7 +70,7 @@ class DirectGrid:
     def simulate(self, federation, job, report):
         self.run_config = {"directory": str(federation.directory)}
         try:
-            return simulate(job, federation, self, report)
+            return simulate(job, Federation(federation.directory), self, report)
         except Failure as error:
             raise Failure(one_line(error)) from None
 

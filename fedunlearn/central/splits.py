@@ -13,11 +13,11 @@ from fedunlearn.central.settings import Central
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.id_list import read_ids
 from fedunlearn.data.records import Mask, Records
-from fedunlearn.data.tables import read_text
 from fedunlearn.documents import Document, digest_of
 from fedunlearn.errors import BadInput
 from fedunlearn.randomness import stream
 from fedunlearn.store.atomic import write_atomically
+from fedunlearn.text_file import read_text
 
 FILE = "splits.json"
 PARTS = ("forget", "retain", "validation", "test")

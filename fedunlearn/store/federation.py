@@ -44,6 +44,8 @@ class Federation:
         self.updates = Checkpoints(directory / "updates")
         self.optimizers = Checkpoints(directory / "optimizer")
         self.starts = Checkpoints(directory / START)
+        self.is_locked_by_parent = False
+        """Set in a simulation's server, which writes under its command's lock."""
         self._lock: FileLock | None = None
         self._written: dict[str, str | None] = {}
         self.reload()
@@ -71,7 +73,7 @@ class Federation:
     @contextmanager
     def lock(self, *, accepting_rollback: bool = False) -> Iterator[None]:
         """Get the right to write. It is refused while a rollback has not been accepted."""
-        if self._lock and self._lock.is_locked:
+        if self.is_locked_by_parent or (self._lock and self._lock.is_locked):
             yield
             return
         with locked(self.directory, self.state.mode.lock_patience) as self._lock:
