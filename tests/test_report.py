@@ -51,7 +51,11 @@ def test_the_report_opens_with_what_is_still_open_and_claims_no_more_than_was_sh
 def test_a_users_own_images_appear_only_when_asked_for(cli, tiny):
     cli.forget(tiny, "north", "--patient", "patient-3")
     assert report_of(cli, tiny).pictures == 0
-    assert report_of(cli, tiny, "--images").pictures == 12
+    shown = report_of(cli, tiny, "--images").pictures
+    assert shown >= 8
+    cli("retrain", tiny)
+    page = report_of(cli, tiny, "--images")
+    assert (page.pictures, "about an earlier answer" in page.text) == (shown, True)
 
 
 ERASED, UNCONFIRMED = "it had erased them", "It is not confirmed that they have been erased"

@@ -51,7 +51,8 @@ def _case(federation: Federation, status: RequestStatus, *, images: bool) -> dic
     state = federation.state
     request = state.requests[status.request]
     receipt, attention = state.receipts.get(request.id), state.attention.get(request.id)
-    losses = receipt.forget_set.losses if receipt and receipt.forget_set else None
+    evidence = state.evidence.get(request.id, receipt)
+    losses = evidence.forget_set.losses if evidence and evidence.forget_set else None
     shown = exhibits(federation, request) if attention and images else None
     if shown and attention and any(found.images != shown.digest() for found in attention.values()):
         shown = None  # a later request has removed one of the images that the maps are of
@@ -59,6 +60,7 @@ def _case(federation: Federation, status: RequestStatus, *, images: bool) -> dic
         "status": status,
         "number": list(state.requests).index(request.id) + 1,
         "receipt": receipt,
+        "evidence": evidence,
         "rows": wording.account(request, status, receipt)
         | statements.statements(status)
         | {"What is left to do": wording.next_step(status)},

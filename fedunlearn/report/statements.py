@@ -77,6 +77,7 @@ def _working_copies(status: RequestStatus) -> Iterator[str]:
     if status.erased:
         yield f"{copy} By {day(status.erased)}, it had erased them."
         yield "Their reference numbers stay there, so that the request can be recognised."
+        yield "A backup of that copy, if one was made earlier, still holds them."
     else:
         yield f"{copy} It is not confirmed that they have been erased."
         yield "They are erased once the model has been dealt with, and no open request needs them."

@@ -86,6 +86,8 @@ class State:
         self.recorded: dict[str, str] = {}
         self.filed_after_round: dict[str, int] = {}
         self.receipts: dict[str, Receipt] = {}
+        self.evidence: dict[str, Receipt] = {}
+        """Each request's last receipt that measured its records. A retraining measures none."""
         self.attention: dict[str, dict[str, Attention]] = {}
         self.errors: dict[str, str] = {}
         self.delivered: dict[str, str | None] = {}
@@ -191,7 +193,9 @@ class State:
             self.answered[receipt.request] = entry.number
             self.receipt_heads.setdefault(receipt.request, set()).add(entry.hash)
             self.errors.pop(receipt.request, None)
-            self.attention.pop(receipt.request, None)
+            if receipt.forget_set:
+                self.evidence[receipt.request] = self.receipts[receipt.request]
+                self.attention.pop(receipt.request, None)
             self.reopened.discard(receipt.request)
         if event.attention:
             self.attention[event.receipts[0].request] = event.attention
@@ -228,6 +232,7 @@ class State:
             known, head = self.receipt_heads.setdefault(name, set()), lost.receipts.get(name)
             if head and head not in known and not self.is_exact(name):
                 self.receipts.pop(name, None)
+                self.evidence.pop(name, None)
                 self.reopened.add(name)
             known.add(head or lost.head)
         self.heads.add(lost.head)
