@@ -1,7 +1,7 @@
 """Chooses the device and the precision for the machine that a process runs on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -55,8 +55,19 @@ def seeded(source: int | np.random.Generator) -> Iterator[None]:
     """Own torch's global random state for a while: initialisation and dropout draw from it."""
     seed = source if isinstance(source, int) else int(source.spawn(1)[0].integers(2**62))
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=gpus):
+    with torch.random.fork_rng(devices=gpus), _deterministic() if gpus else nullcontext():
         torch.default_generator.manual_seed(seed)
         if gpus:
             torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """Use GPU kernels that sum in a fixed order. Torch warns of a layer that has no such kernel."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
