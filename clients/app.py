@@ -11,65 +11,65 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from clients import inquiry
-from clients.place import find_site
+from clients import polling
+from clients.site import find_site
 from fedunlearn.errors import Damaged
-from fedunlearn.flower.discretion import error_reply
-from fedunlearn.flower.messages import Order, unpack
+from fedunlearn.flower.messages import SiteIns, unpack
+from fedunlearn.flower.redaction import error_reply
 
 
-def discreet(
+def redaction_mod(
     message: Message, context: Context, call_next: Callable[[Message, Context], Message]
 ) -> Message:
     try:
         return call_next(message, context)
     except Damaged as error:
         # The names of a site's own files hold no id, and without one nobody could mend it.
-        site = find_site(unpack(message.content, Order), context)
+        site = find_site(unpack(message.content, SiteIns), context)
         reason = f"its file {os.path.relpath(error.path, site.directory)} is {error.state}"
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
     except Exception as error:
         names = []
         with suppress(OSError, ValueError, Damaged):
-            columns = find_site(unpack(message.content, Order), context).index.columns
+            columns = find_site(unpack(message.content, SiteIns), context).index.columns
             names = columns["ids"] + columns["patients"]
         return error_reply(message, error, names)
 
 
-app = ClientApp(mods=[discreet])
-app.query("requests")(inquiry.answer)
+app = ClientApp(mods=[redaction_mod])
+app.query("requests")(polling.answer)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    from clients.loader import work
+    from clients.loader import handlers
 
-    return work.train(message, context)
+    return handlers.train(message, context)
 
 
 @app.train("unlearn")
 def unlearn(message: Message, context: Context) -> Message:
-    from clients.loader import work
+    from clients.loader import handlers
 
-    return work.unlearn(message, context)
+    return handlers.unlearn(message, context)
 
 
 @app.evaluate("candidate")
 def measure(message: Message, context: Context) -> Message:
-    from clients.loader import work
+    from clients.loader import handlers
 
-    return work.measure(message, context)
+    return handlers.measure(message, context)
 
 
 @app.evaluate("audit")
 def audit(message: Message, context: Context) -> Message:
-    from clients.loader import work
+    from clients.loader import handlers
 
-    return work.audit(message, context)
+    return handlers.audit(message, context)
 
 
 @app.query("channels")
 def channels(message: Message, context: Context) -> Message:
-    from clients.loader import work
+    from clients.loader import handlers
 
-    return work.channels(message, context)
+    return handlers.channels(message, context)

@@ -1,8 +1,8 @@
-"""Imports `work`, and with it torch."""
+"""Imports `handlers`, and with it torch."""
 
-from fedunlearn.flower.garbage import importing
+from fedunlearn.flower.memory import importing
 
 with importing():
-    from clients import work
+    from clients import handlers
 
-__all__ = ["work"]
+__all__ = ["handlers"]

@@ -8,12 +8,12 @@ import torch
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedunlearn.benchmark.provenance import provenance
 from fedunlearn.data.records import Records
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware, threads
-from fedunlearn.provenance import provenance
-from fedunlearn.settings import Architecture, Blueprint, Runtime, Training
-from fedunlearn.training import train_locally
+from fedunlearn.models.training import train_locally
+from fedunlearn.settings import Architecture, ModelSpec, Runtime, Training
 
 RECORDS, SIDE = 1196, 1024
 PRODUCTS = ("aten::bmm", "aten::mm", "aten::addmm", "aten::mkldnn_conv", "aten::convolution_back")
@@ -30,8 +30,8 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
 
 def main() -> None:
     hardware, rng = Hardware.choose(Runtime(device="cpu")), np.random.default_rng(0)
-    blueprint = Blueprint(architecture=Architecture(), classes=8, image_size=28, seed=0)
-    model = Classifier.build(blueprint, hardware)
+    model_spec = ModelSpec(architecture=Architecture(), classes=8, image_size=28, seed=0)
+    model = Classifier.build(model_spec, hardware)
     images = rng.integers(256, size=(RECORDS, 28, 28, 3), dtype=np.uint8)
     records = Records.unrelated(images, rng.integers(8, size=RECORDS))
     matrix = torch.randn(SIDE, SIDE, dtype=torch.bfloat16 if hardware.bfloat16 else torch.float32)

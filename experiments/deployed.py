@@ -9,7 +9,7 @@ import numpy as np
 
 from experiments.lab import Lab, Row, fedunlearn, print_table
 from fedunlearn.cli.display import progress_bars
-from fedunlearn.deployment.rehearsal import rehearsed
+from fedunlearn.deployment.local import local_deployment
 
 ROUNDS, RECORDS = 3, 200
 
@@ -19,18 +19,18 @@ def case(lab: Lab) -> Row:
     with (
         tempfile.TemporaryDirectory(dir=lab.work) as name,
         progress_bars() as report,
-        rehearsed(Path(name, "federation"), given, report) as rehearsal,
+        local_deployment(Path(name, "federation"), given, report) as deployment,
     ):
-        rehearsal.train(ROUNDS)
-        site, rounds = rehearsal.federation.site("client-1"), rehearsal.federation.state.rounds
+        deployment.train(ROUNDS)
+        site, rounds = deployment.federation.site("client-1"), deployment.federation.state.rounds
         (file := Path(name, "ids.txt")).write_text("\n".join(site.index.columns["ids"][:RECORDS]))
         times = [time.perf_counter()]
         fedunlearn("client", "request", site.directory, "--records", file, "--wait")
         times.append(time.perf_counter())
-        fedunlearn("client", "leave", rehearsal.federation.site("client-0").directory)
+        fedunlearn("client", "leave", deployment.federation.site("client-0").directory)
         records, withdrawal = np.diff([*times, time.perf_counter()]).tolist()
-        rehearsal.federation.reload()
-        statuses = {receipt.status for receipt in rehearsal.federation.state.receipts.values()}
+        deployment.federation.reload()
+        statuses = {receipt.status for receipt in deployment.federation.state.receipts.values()}
     seconds = float(np.median([trained.seconds for trained in rounds]))
     return {
         "round": seconds,

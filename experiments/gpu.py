@@ -19,20 +19,20 @@ import numpy as np
 import torch
 
 from experiments.lab import RESULTS, Row, points, print_table
+from fedunlearn.benchmark.provenance import commit, processor
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Records
 from fedunlearn.data.scenario import plant
 from fedunlearn.errors import Failure
-from fedunlearn.evidence.findings import overall
+from fedunlearn.findings import overall
 from fedunlearn.methods import BUILT_IN, CENTRAL_DEFAULT, DEFAULT, Method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
-from fedunlearn.provenance import commit, processor
+from fedunlearn.models.training import train_locally
+from fedunlearn.models.weights import WeightedMean, Weights, flatten, parameter_vector
 from fedunlearn.randomness import stream
-from fedunlearn.settings import Architecture, Blueprint, Marker, Past, Runtime, Training
-from fedunlearn.training import train_locally
-from fedunlearn.weights import WeightedMean, Weights, flatten, parameter_vector
+from fedunlearn.settings import Architecture, Marker, ModelSpec, Runtime, Training, TrainingHistory
 
 SEED, CLIENTS, RECORDS, ROUNDS = 0, 4, 4096, 12
 TRAINING = Training(decay_after=8)
@@ -60,7 +60,7 @@ Rows = Iterator[tuple[str, Row]]
 class Simulation:
     """Equal clients, of which the first has a marker on some of its records."""
 
-    blueprint: Blueprint
+    model_spec: ModelSpec
     clients: list[Records]
     marked: np.ndarray
     reference: Records
@@ -72,7 +72,7 @@ class Simulation:
         train = dataset.part("train").records.sample(RECORDS, rng)
         clients = [train[client::CLIENTS] for client in range(CLIENTS)]
         clients[0], rows = plant(MARKER, clients[0], dataset.classes, rng)
-        blueprint = Blueprint(
+        model_spec = ModelSpec(
             architecture=Architecture(),
             classes=len(dataset.classes),
             image_size=dataset.image_size,
@@ -80,10 +80,10 @@ class Simulation:
         )
         held_out = dataset.part("validation").records
         marked = np.isin(np.arange(len(clients[0])), rows)
-        return cls(blueprint, clients, marked, held_out[::2], held_out[1::2])
+        return cls(model_spec, clients, marked, held_out[::2], held_out[1::2])
 
     def model(self, hardware: Hardware, weights: Weights | None = None) -> Classifier:
-        model = Classifier.build(self.blueprint, hardware)
+        model = Classifier.build(self.model_spec, hardware)
         return model.load(weights) if weights else model
 
     def round(
@@ -112,7 +112,7 @@ class Simulation:
             "class": own.having(gone),
             "records": ~self.marked & (np.cumsum(~self.marked) <= ORDINARY_RECORDS),
         }[request]
-        past = Past(clients=CLIENTS, rounds=ROUNDS, training=TRAINING)
+        past = TrainingHistory(clients=CLIENTS, rounds=ROUNDS, training=TRAINING)
         return Task(model, own[forget], own[~forget], self.reference, gone, seed, past)
 
 
@@ -224,7 +224,7 @@ def check_method(
             "seconds": round(seconds, 4),
         }
         if seed == SEED:
-            row["verdict"] = overall(task.assessed(candidate, steered=method.steered).conclusions)
+            row["verdict"] = overall(task.assessed(candidate).conclusions)
         return row
 
     def both_seeds(hardware: Hardware) -> tuple[Row, Row]:

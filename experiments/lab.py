@@ -17,10 +17,10 @@ import numpy as np
 from filelock import FileLock
 from safetensors import safe_open
 
+from fedunlearn.benchmark.provenance import commit, processor
 from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.federation.export import export_model
-from fedunlearn.provenance import commit, processor
 from fedunlearn.store.federation import Federation
 
 RESULTS = Path(__file__).parent / "results"

@@ -14,8 +14,8 @@ from PIL import Image
 
 from experiments.lab import Lab, Row, fedunlearn, forget, print_table
 from fedunlearn.data.npz import read_npz
+from fedunlearn.federation.creation import open_or_create
 from fedunlearn.settings import Settings
-from fedunlearn.simulation.founding import open_or_found
 
 
 def check(lab: Lab, count: int) -> Row:
@@ -52,7 +52,7 @@ def case(lab: Lab, copies: int) -> Row:
                 for copy in range(1, times):
                     first.with_name(f"{row}-{copy}.png").hardlink_to(first)
         started = time.perf_counter()
-        with open_or_found(directory, Settings(dataset=str(images)), lambda _: None) as federation:
+        with open_or_create(directory, Settings(dataset=str(images)), lambda _: None) as federation:
             loading = time.perf_counter() - started
             ids = federation.site("client-0").index.columns["ids"][:20]
         fedunlearn("train", directory, "--rounds", 1)

@@ -5,8 +5,8 @@ import time
 
 import torch
 
+from fedunlearn.benchmark.provenance import processor
 from fedunlearn.methods.similarity import most_similar
-from fedunlearn.provenance import processor
 
 RETAINED, FORGOTTEN, DIMENSIONS = 160_000, 4_000, 512
 TF, SF = 0.8, 0.9

@@ -6,20 +6,14 @@ from typing import TYPE_CHECKING, Any
 from fedunlearn.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-    from fedunlearn.api.auditing import Evidence, audit
-    from fedunlearn.api.unlearning import Outcome, unlearn
+    from fedunlearn.api.modules import Evidence, audit, unlearn
+    from fedunlearn.methods.adapter import Outcome
 
 __all__ = ["BadInput", "Evidence", "Failure", "Outcome", "audit", "unlearn"]
-_HOMES = {
-    "Evidence": "auditing",
-    "audit": "auditing",
-    "Outcome": "unlearning",
-    "unlearn": "unlearning",
-}
 
 
 def __getattr__(name: str) -> Any:
-    """These names need torch, which would cost every command seconds."""
-    if name not in _HOMES:
+    """Import the API on first use. It needs torch, which would cost every command seconds."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.api.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.api.modules"), name)

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from fedunlearn.documents import Document
 from fedunlearn.receipt import Receipt
+from fedunlearn.schema import Document
 
 
 class Started(Document):
@@ -40,6 +40,8 @@ class Ended(Document):
     error: str | None = None
 
 
-News = Started | Progress | Notice | Issued | Ended
-NEWS: TypeAdapter[News] = TypeAdapter(Annotated[News, Field(discriminator="news")])
-Reporter = Callable[[News], None]
+ProgressEvent = Started | Progress | Notice | Issued | Ended
+PROGRESS_EVENT: TypeAdapter[ProgressEvent] = TypeAdapter(
+    Annotated[ProgressEvent, Field(discriminator="news")]
+)
+Reporter = Callable[[ProgressEvent], None]

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from fedunlearn.data.dataset import natural_order
-from fedunlearn.documents import Document
-from fedunlearn.evidence.findings import Finding, Findings, Test, Verdict
+from fedunlearn.findings import Finding, Findings, Test, Verdict
+from fedunlearn.formatting import natural_order
+from fedunlearn.schema import Document
 
 FORMAT = 2
 

@@ -9,10 +9,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AwareDatetime, Field, model_validator
 
 from fedunlearn import clock
-from fedunlearn.documents import Document
 from fedunlearn.errors import BadInput
+from fedunlearn.schema import Document
 
-FEW = 10
+MIN_REPORTABLE = 10
 """Figures about fewer records than this stay at the client."""
 
 Kind = Literal["records", "patient", "class", "client"]
@@ -54,7 +54,7 @@ class Request(Document):
     kind: Kind
     client: str
     records: int | None
-    """How many records it names; `None` if they are fewer than `FEW`, or not known."""
+    """How many records it names; `None` if they are fewer than `MIN_REPORTABLE`, or not known."""
     label: int | None = None
     filed: str = ""
     """When it was filed. A ledger of format 1 has only the time of its event."""
@@ -93,7 +93,7 @@ class Filing(Document):
 
     id: RequestId
     kind: Kind
-    records: int | None = Field(ge=FEW)
+    records: int | None = Field(ge=MIN_REPORTABLE)
     label: int | None = Field(None, ge=0)
     time: AwareDatetime
     encrypted_rows: str | None = Field(None, max_length=2**24)
@@ -173,4 +173,4 @@ def new_id() -> str:
 
 
 def reportable(count: int) -> int | None:
-    return count if count >= FEW else None
+    return count if count >= MIN_REPORTABLE else None

@@ -255,7 +255,7 @@ class Forgetting(Section):
     runtime: Runtime = Runtime()
 
 
-class Past(Section):
+class TrainingHistory(Section):
     """How the model was trained, for a method that retraces it."""
 
     clients: int
@@ -263,7 +263,7 @@ class Past(Section):
     training: Training
 
 
-class Blueprint(Section):
+class ModelSpec(Section):
     """All that is needed to build a federation's model."""
 
     architecture: Architecture

@@ -8,11 +8,11 @@ from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
 from fedunlearn.errors import Failure
-from fedunlearn.flower.garbage import importing
-from fedunlearn.job import Job, Serve
-from fedunlearn.processes.errand import Errand
-from fedunlearn.progress import Issued, News, Notice, Progress, Reporter
+from fedunlearn.flower.memory import importing
+from fedunlearn.progress import Issued, Notice, Progress, ProgressEvent, Reporter
 from fedunlearn.receipt import Receipt
+from fedunlearn.runtime.channel import JobChannel
+from fedunlearn.runtime.job import Job, Serve
 from fedunlearn.store.federation import Federation
 from server.run_config import job_from
 
@@ -22,9 +22,9 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     if folder := context.run_config["job"]:
-        errand = Errand(Path(str(folder)))
-        directory = errand.federation.resolve()
-        errand.carry_out(lambda job, report: _carry_out(job, Federation(directory), grid, report))
+        channel = JobChannel(Path(str(folder)))
+        directory = channel.federation.resolve()
+        channel.carry_out(lambda job, report: _carry_out(job, Federation(directory), grid, report))
         return
     with job_from(context.run_config, _log) as (federation, job):
         for receipt in _carry_out(job, federation, grid, _log):
@@ -45,7 +45,7 @@ def _carry_out(job: Job, federation: Federation, grid: Grid, report: Reporter) -
     return simulate(job, federation, grid, report)
 
 
-def _log(news: News) -> None:
+def _log(news: ProgressEvent) -> None:
     match news:
         case Progress():
             log(INFO, "%s %d/%d %s", news.task, news.done, news.total, news.detail)

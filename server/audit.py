@@ -5,17 +5,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedunlearn.evidence.findings import AuditFindings, Finding, overall
-from fedunlearn.flower.messages import AuditOrder
-from fedunlearn.flower.routing import route_audit
+from fedunlearn.federation.evaluation import recall, score
+from fedunlearn.findings import AuditFindings, Finding, overall
+from fedunlearn.flower.messages import AuditIns
+from fedunlearn.flower.transport import route_audit
+from fedunlearn.models.weights import Weights
 from fedunlearn.receipt import Audit
-from fedunlearn.scoring import recall, score
 from fedunlearn.settings import Auditing
 from fedunlearn.store.checkpoints import fingerprint
-from fedunlearn.weights import Weights
-from server.run import Run
-from strategies.assignment import Assignment, Candidate
+from server.context import ServerContext
 from strategies.checked import more_rounds
+from strategies.context import Candidate, UnlearnContext
 from strategies.retrain import retrained
 
 ABSENT = Finding(
@@ -24,26 +24,24 @@ ABSENT = Finding(
 
 
 def run_audit(
-    run: Run, assignment: Assignment, candidate: Candidate, settings: Auditing
+    server: ServerContext, context: UnlearnContext, candidate: Candidate, settings: Auditing
 ) -> tuple[Audit, Weights]:
     """Return the audit, and the weights of its retrained reference."""
     started = time.perf_counter()
     # Retraining would match a reference with its own seed bit for bit, which shows nothing.
-    reseed = int(assignment.method.exact)
-    reference = retrained(assignment, reseed=reseed)
+    reseed = int(context.method.exact)
+    reference = retrained(context, reseed=reseed)
     models = {
-        "original": assignment.weights,
+        "original": context.weights,
         "candidate": candidate.weights,
         "retrained": reference.weights,
     }
     if settings.second_seed:
-        models["second_seed"] = retrained(assignment, reseed=reseed + 1).weights
-    relearned, _ = more_rounds(
-        assignment, candidate.weights, settings.relearning_rounds, "Relearning"
-    )
-    findings = _ask_requester(run, assignment, models | {"relearned": relearned})
+        models["second_seed"] = retrained(context, reseed=reseed + 1).weights
+    relearned, _ = more_rounds(context, candidate.weights, settings.relearning_rounds, "Relearning")
+    findings = _ask_requester(server, context, models | {"relearned": relearned})
 
-    metrics = findings.metrics | _server_metrics(run, models, assignment.roster.retired)
+    metrics = findings.metrics | _server_metrics(server, models, context.manager.retired)
     for row in metrics.values():
         if "retrained" in row:
             row["gap"] = row["candidate"] - row["retrained"]
@@ -54,36 +52,36 @@ def run_audit(
         metrics=metrics,
         reference=fingerprint(reference.weights),
         reference_recall=recall(
-            run.validation.labels, run.validate(reference.weights), run.state.classes
+            server.validation.labels, server.validate(reference.weights), server.state.classes
         ),
         relearning_rounds=settings.relearning_rounds,
         retraining_seconds=reference.seconds,
         seconds=time.perf_counter() - started,
-        traffic=run.link.take_traffic(),
+        traffic=server.transport.take_traffic(),
         notes=reference.notes,
     )
     return audit, reference.weights
 
 
 def _ask_requester(
-    run: Run, assignment: Assignment, models: Mapping[str, Weights]
+    server: ServerContext, context: UnlearnContext, models: Mapping[str, Weights]
 ) -> AuditFindings:
-    order = assignment.instruction(AuditOrder)
-    with assignment.excusing_the_requester("audited"):
-        return route_audit(run.link, order, models, assignment.reference)
+    ins = context.instruction(AuditIns)
+    with context.excusing_the_requester("audited"):
+        return route_audit(server.transport, ins, models, context.reference)
     return AuditFindings(conclusions=[ABSENT], tests={}, metrics={})
 
 
 def _server_metrics(
-    run: Run, models: Mapping[str, Weights], retired: list[int]
+    server: ServerContext, models: Mapping[str, Weights], retired: list[int]
 ) -> dict[str, dict[str, float]]:
     """Figures to read. No verdict uses them, so they may come from the test split."""
     metrics: dict[str, dict[str, float]] = {}
-    reference = run.model.load(models["retrained"]).predict(run.validation)
+    reference = server.model.load(models["retrained"]).predict(server.validation)
     for name, weights in models.items():
-        model = run.model.load(weights)
-        agreement = np.mean(model.predict(run.validation) == reference)
-        test = score(model, run.federation, retired).model_dump(
+        model = server.model.load(weights)
+        agreement = np.mean(model.predict(server.validation) == reference)
+        test = score(model, server.federation, retired).model_dump(
             exclude={"recall"}, exclude_none=True
         )
         figures = {f"test_{key}": value for key, value in test.items()}

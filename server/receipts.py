@@ -4,18 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedunlearn.data.records import Mask
-from fedunlearn.evidence.findings import Verdict
+from fedunlearn.federation.evaluation import recall
+from fedunlearn.findings import Verdict
+from fedunlearn.formatting import counted
 from fedunlearn.methods import Needs, find_method
+from fedunlearn.models.weights import is_finite
 from fedunlearn.receipt import FORMAT, Export, Performance, Receipt, Seconds, Validation
 from fedunlearn.request import Request
-from fedunlearn.scoring import recall
 from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.store.state import State
-from fedunlearn.units import counted
-from fedunlearn.weights import is_finite
-from server.attempt import Attempt
-from server.review import Review
-from server.run import Run
+from server.attempt import Attempt, Review
+from server.context import ServerContext
 
 NOT_RETIRED = (
     "The class was not retired, because the operator had not agreed when the site withdrew. This "
@@ -23,9 +22,11 @@ NOT_RETIRED = (
 )
 
 
-def write_receipts(run: Run, requests: Sequence[Request], made: Attempt) -> list[Receipt]:
+def write_receipts(
+    server: ServerContext, requests: Sequence[Request], made: Attempt
+) -> list[Receipt]:
     """Return a receipt for each of the requests that one attempt was for."""
-    state, plan, candidate, review = run.state, made.plan, made.candidate, made.review
+    state, plan, candidate, review = server.state, made.plan, made.candidate, made.review
     method, reply, applied = find_method(plan.method), candidate.reply, not review.refusals
     after = fingerprint(candidate.weights)
     before = state.model.sha256 if state.model else after
@@ -59,10 +60,12 @@ def write_receipts(run: Run, requests: Sequence[Request], made: Attempt) -> list
         "candidate": after,
         "classes_gone": [state.classes[label] for label in sorted(review.gone)],
         "validation": Validation(
-            records=len(run.validation),
+            records=len(server.validation),
             budget=plan.options.guard.budget,
-            before=_performance(run, review.before, review),
-            after=_performance(run, review.after if is_finite(candidate.weights) else None, review),
+            before=_performance(server, review.before, review),
+            after=_performance(
+                server, review.after if is_finite(candidate.weights) else None, review
+            ),
         ),
         "forget_set": reply.findings if reply else None,
         "audit": made.audit,
@@ -136,13 +139,13 @@ def _about(request: Request, state: State, verdict: Verdict, *, applied: bool) -
     }
 
 
-def _performance(run: Run, correct: Mask | None, review: Review) -> Performance | None:
+def _performance(server: ServerContext, correct: Mask | None, review: Review) -> Performance | None:
     if correct is None:
         return None
-    remaining = correct[~run.validation.having(review.gone)]
+    remaining = correct[~server.validation.having(review.gone)]
     return Performance(
         accuracy=remaining.mean() if len(remaining) else None,
-        recall=recall(run.validation.labels, correct, run.state.classes),
+        recall=recall(server.validation.labels, correct, server.state.classes),
     )
 
 

@@ -6,28 +6,31 @@ from dataclasses import replace
 
 from fedunlearn import clock
 from fedunlearn.errors import Failure
-from fedunlearn.job import Forget, Plan
 from fedunlearn.progress import Progress
 from fedunlearn.receipt import Receipt, Traffic
+from fedunlearn.runtime.job import Forget, Plan
 from fedunlearn.settings import Forgetting
 from fedunlearn.store.events import RetrainingPaused, RetrainingStarted
-from fedunlearn.store.retrainings import LedgerRetrainings, Retraining
+from fedunlearn.store.retrainings import Retraining
 from fedunlearn.store.state import State
-from server.attempt import Attempt, attempt
+from server.attempt import EXACT, Attempt, Review, attempt
+from server.context import ServerContext
 from server.receipts import write_receipts
 from server.requests import commit
-from server.review import EXACT, Review
-from server.run import Run
+from server.storage import LedgerRetrainings
 from strategies.retrain import Paused, candidate_of, from_scratch, next_round
 
 
 def retrain(
-    run: Run, without: Collection[str], between: Callable[[], object], step: Forget | None = None
+    server: ServerContext,
+    without: Collection[str],
+    between: Callable[[], object],
+    step: Forget | None = None,
 ) -> list[Receipt]:
     """Make all outstanding requests exact. `step` is a `forget` that wants evidence as well."""
-    _start(run, without)
+    _start(server, without)
     try:
-        while (receipts := advance(run, step)) is None:
+        while (receipts := advance(server, step)) is None:
             between()
     except Paused as paused:
         raise Failure(f"{paused} {way_on(paused)}") from None
@@ -45,47 +48,47 @@ def way_on(paused: Paused) -> str:
     return f"`fedunlearn retrain DIR` resumes it; with {flags} it goes on without."
 
 
-def advance(run: Run, step: Forget | None = None) -> list[Receipt] | None:
+def advance(server: ServerContext, step: Forget | None = None) -> list[Receipt] | None:
     """Train one round, or if none is left commit the model and return the receipts.
 
     A deployed server holds no lock during a round, so that the operator can file requests.
     """
-    federation, stored = run.federation, LedgerRetrainings(run.federation)
-    if not run.state.retraining:
-        _start(run, [])
-    assert run.state.retraining is not None
-    roster = replace(run.roster, without=run.state.retraining.without)
-    done = stored.find(0) or from_scratch(roster, federation.start())
-    run.report(Progress(task="Retraining", done=done.round, total=run.state.round))
-    if done.round >= run.state.round:
+    federation, stored = server.federation, LedgerRetrainings(server.federation)
+    if not server.state.retraining:
+        _start(server, [])
+    assert server.state.retraining is not None
+    manager = replace(server.manager, without=server.state.retraining.without)
+    done = stored.find(0) or from_scratch(manager, federation.start())
+    server.report(Progress(task="Retraining", done=done.round, total=server.state.round))
+    if done.round >= server.state.round:
         with federation.lock():
-            return _finish(run, done, step)
+            return _finish(server, done, step)
     try:
-        stored.keep(0, next_round(roster, done))
+        stored.keep(0, next_round(manager, done))
     except Paused as paused:
-        if paused.absent != run.state.retraining.absent:
+        if paused.absent != server.state.retraining.absent:
             with federation.lock():
                 federation.record(RetrainingPaused(absent=paused.absent))
         raise
     return None
 
 
-def _start(run: Run, without: Collection[str]) -> None:
+def _start(server: ServerContext, without: Collection[str]) -> None:
     """Go on from a stored retraining only if that leaves no request for another one."""
-    with run.federation.lock():
-        stored, wanted = run.state.retrainings.get(0), [r.id for r in run.state.outstanding]
-        is_stale = bool(stored and not run.state.covers(stored, wanted))
-        run.federation.record(RetrainingStarted(without=sorted(without), from_scratch=is_stale))
+    with server.federation.lock():
+        stored, wanted = server.state.retrainings.get(0), [r.id for r in server.state.outstanding]
+        is_stale = bool(stored and not server.state.covers(stored, wanted))
+        server.federation.record(RetrainingStarted(without=sorted(without), from_scratch=is_stale))
 
 
-def _finish(run: Run, done: Retraining, step: Forget | None) -> list[Receipt]:
+def _finish(server: ServerContext, done: Retraining, step: Forget | None) -> list[Receipt]:
     """The current model is only read, if it can be, to say what has changed."""
-    state, started = run.state, time.perf_counter()
+    state, started = server.state, time.perf_counter()
     covered = [
         r for r in list(state.requests.values())[: done.requests] if not state.is_exact(r.id)
     ]
-    measured = attempt(run, step) if step and run.federation.has_model() else None
-    candidate = measured.candidate if measured else candidate_of(done, run.roster)
+    measured = attempt(server, step) if step and server.federation.has_model() else None
+    candidate = measured.candidate if measured else candidate_of(done, server.manager)
     taught = {label for classes in done.classes.values() for label in classes}
     once_taught = {label for r in state.rounds for own in r.classes.values() for label in own}
     review = Review(
@@ -94,8 +97,8 @@ def _finish(run: Run, done: Retraining, step: Forget | None) -> list[Receipt]:
         refusals=[],
         parts=[],
         gone={*state.retired, *(once_taught - taught)},
-        before=run.validate(run.current_weights()) if run.federation.has_model() else None,
-        after=run.validate(candidate.weights),
+        before=server.validate(server.current_weights()) if server.federation.has_model() else None,
+        after=server.validate(candidate.weights),
         seconds=time.perf_counter() - started,
     )
     plain = Attempt(
@@ -111,7 +114,9 @@ def _finish(run: Run, done: Retraining, step: Forget | None) -> list[Receipt]:
     own = plain
     if measured:
         own = replace(plain, candidate=candidate, audit=measured.audit, models=measured.models)
-    receipts = write_receipts(run, asked, own)
-    receipts += write_receipts(run, [request for request in covered if request not in asked], plain)
+    receipts = write_receipts(server, asked, own)
+    receipts += write_receipts(
+        server, [request for request in covered if request not in asked], plain
+    )
     contributors = [client for client, classes in done.classes.items() if classes]
-    return commit(run, receipts, own, contributors=contributors)
+    return commit(server, receipts, own, contributors=contributors)

@@ -3,32 +3,32 @@
 import time
 
 from fedunlearn.errors import Failure
+from fedunlearn.formatting import percent
 from fedunlearn.progress import Notice, Progress
 from fedunlearn.store.events import Trained
-from fedunlearn.units import percent
-from server.inbox import Inbox
-from server.run import Run
-from server.updates import announce_disk_cost, store_updates
+from server.context import ServerContext
+from server.queue import RequestQueue
+from server.storage import announce_disk_cost, store_updates
 from strategies.checked import CheckedStrategy
 
 
-def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
+def train(server: ServerContext, total: int, queue: RequestQueue | None = None) -> None:
     """A deployment serves its sites' requests between rounds."""
-    federation = run.federation
+    federation = server.federation
     federation.plan(total)
-    rounds = range(run.state.round + 1, total + 1)
-    weights = run.current_weights()
-    if run.state.has_every_update and rounds:
-        announce_disk_cost(run, weights, len(rounds))
-    run.report(Progress(task="Training", done=run.state.round, total=total))
+    rounds = range(server.state.round + 1, total + 1)
+    weights = server.current_weights()
+    if server.state.has_every_update and rounds:
+        announce_disk_cost(server, weights, len(rounds))
+    server.report(Progress(task="Training", done=server.state.round, total=total))
     for server_round in rounds:
-        if not run.roster.active:
+        if not server.manager.active:
             raise Failure("Every client has withdrawn or lost its key; there is nobody to train.")
-        started, optimizer = time.perf_counter(), federation.load_optimizer(run.state.optimizer)
-        result = CheckedStrategy(run.roster, weights, optimizer).run_round(server_round)
+        started, optimizer = time.perf_counter(), federation.load_optimizer(server.state.optimizer)
+        result = CheckedStrategy(server.manager, weights, optimizer).run_round(server_round)
         start, weights, results = weights, result.weights, result.updates
         updates = store_updates(federation, server_round, start, results) if results else None
-        correct = run.validate(weights)
+        correct = server.validate(weights)
         accuracy = float(correct.mean()) if len(correct) else None
         checkpoint = federation.checkpoints.save(weights, f"round-{server_round:04}")
         federation.record(
@@ -37,21 +37,21 @@ def train(run: Run, total: int, inbox: Inbox | None = None) -> None:
                 model=checkpoint,
                 seconds=time.perf_counter() - started,
                 val_accuracy=accuracy,
-                val_correct=run.to_digits(correct),
+                val_correct=server.to_digits(correct),
                 classes=result.classes,
                 dropped=result.dropped,
                 updates=updates,
                 optimizer=federation.save_optimizer(result.optimizer),
             )
         )
-        federation.settle()
+        federation.reconcile()
         for note in result.notes:
-            run.report(Notice(text=note))
+            server.report(Notice(text=note))
         detail = f"validation accuracy {percent(accuracy)}"
-        run.report(Progress(task="Training", done=server_round, total=total, detail=detail))
-        if inbox:
-            inbox.attend(run, skipped=result.without_filings)
-            while inbox.retrain_if_due(run):
-                inbox.attend(run)
-            weights = run.current_weights()
-    run.record_test_score()
+        server.report(Progress(task="Training", done=server_round, total=total, detail=detail))
+        if queue:
+            queue.poll(server, skipped=result.without_filings)
+            while queue.retrain_if_due(server):
+                queue.poll(server)
+            weights = server.current_weights()
+    server.record_test_score()

@@ -7,15 +7,14 @@ from pathlib import Path
 
 from fedunlearn.configuration import gather, split_off
 from fedunlearn.errors import BadInput
+from fedunlearn.federation.creation import open_or_create, settings_for
 from fedunlearn.federation.filing import draft_requests
-from fedunlearn.job import Forget, Job, Plan, Train
 from fedunlearn.methods import DEFAULT, PREFIX
 from fedunlearn.progress import Reporter
 from fedunlearn.request import RequestSpec
-from fedunlearn.simulation.founding import open_or_found
+from fedunlearn.runtime.job import Forget, Job, Plan, Train
 from fedunlearn.store.federation import Federation
-from fedunlearn.store.index import UnknownRecords
-from fedunlearn.store.stored_settings import settings_for
+from fedunlearn.store.site import UnknownRecords
 
 
 @contextmanager
@@ -43,7 +42,7 @@ def job_from(
         everything=text["all"].lower() == "true",
     )
 
-    with open_or_found(directory, settings, report) as federation:
+    with open_or_create(directory, settings, report) as federation:
         steps: list[Train | Forget] = [Train(rounds=settings.rounds)]
         if spec != RequestSpec():
             try:

@@ -2,29 +2,28 @@
 
 from flwr.serverapp import Grid
 
-from fedunlearn.flower.link import MOST_AT_ONCE, Link
-from fedunlearn.flower.seating import seat_simulated
-from fedunlearn.job import Collect, Forget, Job, Retrain, Serve, Train
+from fedunlearn.flower.transport import MAX_IN_FLIGHT, Transport, resolve_simulated_nodes
 from fedunlearn.methods import find_method
 from fedunlearn.progress import Issued, Reporter
 from fedunlearn.receipt import Receipt
-from fedunlearn.simulation.resources import Actors, this_machine
+from fedunlearn.runtime.job import Collect, Forget, Job, Retrain, Serve, Train
+from fedunlearn.runtime.resources import Actors, this_machine
 from fedunlearn.store.federation import Federation
-from server.inbox import Inbox
+from server.context import ServerContext
+from server.queue import RequestQueue
 from server.requests import serve_requests, try_out
 from server.retraining import retrain
 from server.rounds import train
-from server.run import Run
 
 
 def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> list[Receipt]:
     """Carry out a job on simulated nodes. The command that asked for it holds the lock."""
     federation.is_locked_by_parent = True
-    nodes = seat_simulated(grid, federation.state.clients)
+    nodes = resolve_simulated_nodes(grid, federation.state.clients)
     # Two messages for each actor, so that none waits for the server.
     actors = Actors.on(this_machine(), job.runtime, busy=len(nodes)).count
-    window = job.runtime.wave or (MOST_AT_ONCE if job.runtime.ray_address else 2 * actors)
-    link = Link(
+    window = job.runtime.wave or (MAX_IN_FLIGHT if job.runtime.ray_address else 2 * actors)
+    transport = Transport(
         grid,
         lambda: nodes,
         timeout=job.runtime.timeout,
@@ -32,46 +31,46 @@ def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> 
         pause=0.02,
         is_withdrawn=federation.has_withdrawn,
     )
-    return carry_out(job, Run(federation, link, job.runtime, report))
+    return carry_out(job, ServerContext(federation, transport, job.runtime, report))
 
 
-def carry_out(job: Job, run: Run, inbox: Inbox | None = None) -> list[Receipt]:
+def carry_out(job: Job, server: ServerContext, queue: RequestQueue | None = None) -> list[Receipt]:
     """Only a deployment has an inbox."""
     receipts = []
     for step in job.steps:
         issued = []
         match step:
             case Train():
-                train(run, step.rounds, inbox)
+                train(server, step.rounds, queue)
             case Forget():
-                issued = _forget(run, step, inbox)
+                issued = _forget(server, step, queue)
             case Retrain():
-                issued = retrain(run, step.without, lambda: inbox and inbox.attend(run))
-            case Collect() if inbox:
-                inbox.retry_now()
-                issued = inbox.attend(run)
-                if inbox.waits_for_retraining(run):
-                    issued = retrain(run, [], lambda: None)
+                issued = retrain(server, step.without, lambda: queue and queue.poll(server))
+            case Collect() if queue:
+                queue.retry_now()
+                issued = queue.poll(server)
+                if queue.waits_for_retraining(server):
+                    issued = retrain(server, [], lambda: None)
             case Collect() | Serve():
                 raise ValueError(f"the step {step.step} is for a deployment's server")
-        if inbox and any(not receipt.dry_run for receipt in issued):
-            inbox.deliver(run)
+        if queue and any(not receipt.dry_run for receipt in issued):
+            queue.deliver(server)
         for receipt in issued:
-            run.report(Issued(receipt=receipt))
+            server.report(Issued(receipt=receipt))
         receipts += issued
     return receipts
 
 
-def _forget(run: Run, step: Forget, inbox: Inbox | None) -> list[Receipt]:
+def _forget(server: ServerContext, step: Forget, queue: RequestQueue | None) -> list[Receipt]:
     """Return a receipt for each request that is not settled, and for no other."""
     if not step.dry_run:
-        run.federation.file_requests(*step.requests)
-        run.federation.settle()
-    if not (step := step.unsettled(run.state)).requests:
+        server.federation.file_requests(*step.requests)
+        server.federation.reconcile()
+    if not (step := step.unsettled(server.state)).requests:
         return []
     if step.dry_run:
-        return try_out(run, step)
+        return try_out(server, step)
     if find_method(step.method).exact:
-        receipts = retrain(run, [], lambda: inbox and inbox.attend(run), step)
+        receipts = retrain(server, [], lambda: queue and queue.poll(server), step)
         return receipts[: len(step.requests)]
-    return serve_requests(run, step)
+    return serve_requests(server, step)

@@ -19,8 +19,8 @@ from flwr.serverapp.strategy import (
 from fedunlearn.configuration import find_factory
 from fedunlearn.errors import BadInput
 from fedunlearn.flower import messages
+from fedunlearn.models.weights import WeightedMean, Weights
 from fedunlearn.settings import Aggregation, Settings
-from fedunlearn.weights import WeightedMean, Weights
 
 ADAPTIVE_LR = 0.01
 """The server's rate for ResNet18 in Reddi et al., "Adaptive Federated Optimization" (2021)."""

@@ -3,20 +3,20 @@
 import time
 
 from fedunlearn.methods.task import Task
-from strategies.assignment import Assignment, Candidate
+from strategies.context import Candidate, UnlearnContext
 
 
-def answer(assignment: Assignment) -> Candidate:
-    started, roster = time.perf_counter(), assignment.roster
-    forget, retain, unseen = assignment.archive.pooled(roster, assignment.request)
+def answer(context: UnlearnContext) -> Candidate:
+    started, manager = time.perf_counter(), context.manager
+    forget, retain, unseen = context.archive.pooled(manager, context.request)
     task = Task(
-        assignment.model.load(assignment.weights),
+        context.model.load(context.weights),
         forget=forget,
         retain=retain,
         reference=unseen,
-        gone=sorted({*roster.retired, *forget.classes_not_in(retain.classes)}),
-        seed=roster.seed,
+        gone=sorted({*manager.retired, *forget.classes_not_in(retain.classes)}),
+        seed=manager.seed,
     )
-    model, _ = task.solved_by(assignment.method, assignment.method.settings(assignment.settings))
+    model, _ = task.solved_by(context.method, context.method.settings(context.settings))
     note = "A centralized job did this, and read the records of every client."
     return Candidate(model.weights(), time.perf_counter() - started, notes=[note])

@@ -11,11 +11,9 @@ from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, Strategy
 
 from fedunlearn.errors import Failure, one_line
 from fedunlearn.flower import messages
-from fedunlearn.flower.link import error_of
-from fedunlearn.flower.messages import TrainOrder, TrainReply
-from fedunlearn.progress import Progress
-from fedunlearn.randomness import stream
-from fedunlearn.weights import (
+from fedunlearn.flower.messages import TrainIns, TrainRes
+from fedunlearn.flower.transport import error_of
+from fedunlearn.models.weights import (
     BUFFERS,
     PARAMETERS,
     WeightedMean,
@@ -25,9 +23,10 @@ from fedunlearn.weights import (
     split_buffers,
     unflatten,
 )
+from fedunlearn.progress import Progress
+from fedunlearn.randomness import stream
 from strategies.aggregation import StreamingFedAvg, build_strategy, state_of
-from strategies.assignment import Assignment
-from strategies.roster import Roster
+from strategies.context import ClientManager, UnlearnContext
 
 NOT_FINITE = "its update is not finite"
 IMPLAUSIBLE = "its update is no result of training the model"
@@ -76,13 +75,13 @@ class CheckedStrategy(Strategy):
 
     def __init__(
         self,
-        roster: Roster,
+        manager: ClientManager,
         weights: Weights,
         optimizer: Weights | None = None,
         *,
         needs_quorum: bool = True,
     ) -> None:
-        self.roster, self.settings = roster, roster.state.settings
+        self.manager, self.settings = manager, manager.state.settings
         self.strategy = build_strategy(self.settings, optimizer)
         self.result = RoundResult(0, weights, optimizer)
         self._start, self._needs_quorum = weights, needs_quorum
@@ -91,15 +90,15 @@ class CheckedStrategy(Strategy):
 
     def run_round(self, server_round: int) -> RoundResult:
         """Train one round. `Strategy.start` always counts from round 1, so it cannot resume."""
-        link, arrays = self.roster.link, messages.pack_weights(self._start)
+        transport, arrays = self.manager.transport, messages.pack_weights(self._start)
         self.result.server_round = server_round
-        instructions = self.configure_train(server_round, arrays, ConfigRecord(), link.grid)
-        self.aggregate_train(server_round, link.exchange(instructions))
+        instructions = self.configure_train(server_round, arrays, ConfigRecord(), transport.grid)
+        self.aggregate_train(server_round, transport.exchange(instructions))
         return self.result
 
     def sample(self, server_round: int) -> list[str]:
         """Draw the round's clients. Each has its own lot, so a withdrawal reshuffles nobody."""
-        active, seed = self.roster.active, self.roster.seed
+        active, seed = self.manager.active, self.manager.seed
         count = max(1, round(self.settings.training.fraction * len(active)))
         drawn = sorted(active, key=lambda c: stream(seed, "sampling", server_round, c).random())
         return [client for client in active if client in drawn[:count]]
@@ -107,8 +106,8 @@ class CheckedStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        link, clients = self.roster.link, self.sample(server_round)
-        if nodes := [node for client, node in link.connected().items() if client in clients]:
+        transport, clients = self.manager.transport, self.sample(server_round)
+        if nodes := [node for client, node in transport.connected().items() if client in clients]:
             own, sampled = self._for_strategy(arrays), cast(Grid, _SampledNodes(nodes))
             for message in self.strategy.configure_train(server_round, own, config, sampled):
                 for record in message.content.config_records.values():
@@ -118,9 +117,9 @@ class CheckedStrategy(Strategy):
                 f'The strategy {self.settings.strategy} asks clients for "{unknown[0]}", which '
                 "fedunlearn's clients do not act on."
             )
-        orders = (
-            self.roster.instruction(
-                TrainOrder,
+        instructions = (
+            self.manager.instruction(
+                TrainIns,
                 client,
                 server_round=server_round,
                 training=self.settings.training,
@@ -128,7 +127,7 @@ class CheckedStrategy(Strategy):
             )
             for client in clients
         )
-        return link.messages(orders, arrays=arrays)
+        return transport.messages(instructions, arrays=arrays)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -158,9 +157,9 @@ class CheckedStrategy(Strategy):
 
     def _checked(self, replies: Iterable[Message], buffers: WeightedMean) -> Iterator[Message]:
         """Yield the usable updates as Flower's strategies read them, and then check the quorum."""
-        link, result, usable = self.roster.link, self.result, 0
+        transport, result, usable = self.manager.transport, self.result, 0
         for message in replies:
-            client = link.sender(message)
+            client = transport.sender(message)
             try:
                 reply, update, records = self._read(message)
             except Failure as problem:
@@ -171,7 +170,7 @@ class CheckedStrategy(Strategy):
             if update is not None:
                 usable += 1
                 buffers.add(split_buffers(update)[1], records)
-                if self.roster.state.has_every_update:
+                if self.manager.state.has_every_update:
                     result.updates[client] = update, records
                 arrays = self._for_strategy(message.content.array_records[messages.ARRAYS])
                 message.content = RecordDict({**messages.pack_num_examples(records)})
@@ -179,7 +178,7 @@ class CheckedStrategy(Strategy):
                 yield message
         for client in self.sample(result.server_round):
             if client not in {*result.classes, *result.dropped}:
-                result.dropped[client] = f"it {link.absence(client)}"
+                result.dropped[client] = f"it {transport.absence(client)}"
         self._check_quorum(usable)
 
     def _for_strategy(self, arrays: ArrayRecord) -> ArrayRecord:
@@ -202,11 +201,11 @@ class CheckedStrategy(Strategy):
             f"{client}: {why}."
         )
 
-    def _read(self, message: Message) -> tuple[TrainReply, Weights | None, int]:
+    def _read(self, message: Message) -> tuple[TrainRes, Weights | None, int]:
         if message.has_error():
             raise Failure(f"it failed ({error_of(message)})")
         try:
-            reply = messages.unpack(message.content, TrainReply)
+            reply = messages.unpack(message.content, TrainRes)
             if not (records := messages.num_examples(message.content)):
                 return reply, None, 0
             update = messages.unpack_model(message.content, like=self._start)
@@ -234,14 +233,14 @@ class CheckedStrategy(Strategy):
 
 
 def more_rounds(
-    assignment: Assignment, weights: Weights, count: int, task: str
+    context: UnlearnContext, weights: Weights, count: int, task: str
 ) -> tuple[Weights, list[str]]:
     """Run the rounds that would come next, without recording them. Also say who was left out."""
-    roster, result, notes = assignment.roster, RoundResult(0, weights), []
-    assignment.report(Progress(task=task, done=0, total=count))
+    manager, result, notes = context.manager, RoundResult(0, weights), []
+    context.report(Progress(task=task, done=0, total=count))
     for done in range(1, count + 1):
-        strategy = CheckedStrategy(roster, result.weights, result.optimizer)
-        result = strategy.run_round(roster.state.round + done)
+        strategy = CheckedStrategy(manager, result.weights, result.optimizer)
+        result = strategy.run_round(manager.state.round + done)
         notes += result.notes
-        assignment.report(Progress(task=task, done=done, total=count))
+        context.report(Progress(task=task, done=done, total=count))
     return result.weights, notes

@@ -3,11 +3,11 @@
 import time
 
 from fedunlearn.methods import fed_finetune
-from strategies.assignment import Assignment, Candidate
 from strategies.checked import more_rounds
+from strategies.context import Candidate, UnlearnContext
 
 
-def answer(assignment: Assignment) -> Candidate:
-    started, settings = time.perf_counter(), assignment.settings_as(fed_finetune.Settings)
-    weights, notes = more_rounds(assignment, assignment.weights, settings.rounds, "Fine-tuning")
+def answer(context: UnlearnContext) -> Candidate:
+    started, settings = time.perf_counter(), context.settings_as(fed_finetune.Settings)
+    weights, notes = more_rounds(context, context.weights, settings.rounds, "Fine-tuning")
     return Candidate(weights, time.perf_counter() - started, notes=notes)

@@ -4,16 +4,16 @@ import time
 
 from fedunlearn.methods import fedrecovery
 from fedunlearn.randomness import stream
-from strategies.assignment import Assignment, Candidate
+from strategies.context import Candidate, UnlearnContext
 
 
-def answer(assignment: Assignment) -> Candidate:
-    started, client = time.perf_counter(), assignment.request.client
+def answer(context: UnlearnContext) -> Candidate:
+    started, client = time.perf_counter(), context.request.client
     weights = fedrecovery.recover(
-        assignment.weights,
-        assignment.archive.updates(),
+        context.weights,
+        context.archive.updates(),
         client,
-        assignment.settings_as(fedrecovery.Settings),
-        stream(assignment.roster.seed, "fedrecovery", client),
+        context.settings_as(fedrecovery.Settings),
+        stream(context.manager.seed, "fedrecovery", client),
     )
     return Candidate(weights, time.perf_counter() - started)

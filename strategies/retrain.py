@@ -6,12 +6,11 @@ from dataclasses import replace
 from fedunlearn.errors import Failure
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
+from fedunlearn.models.weights import Weights
 from fedunlearn.progress import Progress
 from fedunlearn.store.retrainings import Retraining
-from fedunlearn.weights import Weights
-from strategies.assignment import Assignment, Candidate
 from strategies.checked import CheckedStrategy
-from strategies.roster import Roster
+from strategies.context import Candidate, ClientManager, UnlearnContext
 
 FROM_START = "It began from the weights that the federation was given, and keeps what those hold."
 
@@ -25,48 +24,48 @@ class Paused(Failure):
         self.absent = absent
 
 
-def answer(assignment: Assignment) -> Candidate:
-    return candidate_of(retrained(assignment, reseed=0), assignment.roster)
+def answer(context: UnlearnContext) -> Candidate:
+    return candidate_of(retrained(context, reseed=0), context.manager)
 
 
-def candidate_of(done: Retraining, roster: Roster) -> Candidate:
-    notes = [*done.notes, *([FROM_START] if roster.state.start else [])]
+def candidate_of(done: Retraining, manager: ClientManager) -> Candidate:
+    notes = [*done.notes, *([FROM_START] if manager.state.start else [])]
     return Candidate(done.weights, done.seconds, notes=notes)
 
 
-def retrained(assignment: Assignment, *, reseed: int) -> Retraining:
+def retrained(context: UnlearnContext, *, reseed: int) -> Retraining:
     """Retrain with the federation's seed plus `reseed`, going on from any stored attempt."""
-    roster = replace(assignment.roster, reseed=reseed)
-    task, total = "Retraining with another seed" if reseed else "Retraining", roster.state.round
-    done = assignment.retrainings.find(reseed) or from_scratch(roster, assignment.archive.start())
-    assignment.report(Progress(task=task, done=done.round, total=total))
+    manager = replace(context.manager, reseed=reseed)
+    task, total = "Retraining with another seed" if reseed else "Retraining", manager.state.round
+    done = context.retrainings.find(reseed) or from_scratch(manager, context.archive.start())
+    context.report(Progress(task=task, done=done.round, total=total))
     while done.round < total:
-        assignment.retrainings.keep(reseed, done := next_round(roster, done))
-        assignment.report(Progress(task=task, done=done.round, total=total))
+        context.retrainings.keep(reseed, done := next_round(manager, done))
+        context.report(Progress(task=task, done=done.round, total=total))
     return done
 
 
-def from_scratch(roster: Roster, start: Weights | None) -> Retraining:
-    weights = Classifier.build(roster.blueprint, Hardware(), start).weights()
-    return Retraining(weights, requests=len(roster.state.requests))
+def from_scratch(manager: ClientManager, start: Weights | None) -> Retraining:
+    weights = Classifier.build(manager.model_spec, Hardware(), start).weights()
+    return Retraining(weights, requests=len(manager.state.requests))
 
 
-def next_round(roster: Roster, done: Retraining) -> Retraining:
+def next_round(manager: ClientManager, done: Retraining) -> Retraining:
     """Train one more round, or pause: a quorum could cost the model its largest site."""
-    started, server_round, link = time.perf_counter(), done.round + 1, roster.link
-    strategy = CheckedStrategy(roster, done.weights, done.optimizer, needs_quorum=False)
-    required = [client for client in roster.members if client in roster.state.contributors]
-    connected, active = link.connected(), roster.active
+    started, server_round, transport = time.perf_counter(), done.round + 1, manager.transport
+    strategy = CheckedStrategy(manager, done.weights, done.optimizer, needs_quorum=False)
+    required = [client for client in manager.members if client in manager.state.contributors]
+    connected, active = transport.connected(), manager.active
     if absent := [client for client in required if client not in connected]:
         why = {c: "it is not connected" if c in active else "its key is revoked" for c in absent}
         raise Paused(server_round, why)
-    earlier = link.take_traffic()
+    earlier = transport.take_traffic()
     result = strategy.run_round(server_round)
-    traffic = link.take_traffic()
-    link.traffic = earlier + traffic
+    traffic = transport.take_traffic()
+    transport.traffic = earlier + traffic
     if dropped := {c: why for c, why in result.dropped.items() if c in required}:
         raise Paused(server_round, dropped)
-    left_out = dict.fromkeys([*roster.without, *result.dropped])
+    left_out = dict.fromkeys([*manager.without, *result.dropped])
     notes = [f"{client} was left out of some or all of its rounds." for client in left_out]
     return replace(
         done,

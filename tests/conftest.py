@@ -1,5 +1,3 @@
-import hashlib
-import json
 import shutil
 from datetime import timedelta
 
@@ -7,40 +5,17 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from clients import work
+from clients import handlers
 from fedunlearn import clock
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.settings import Settings
-from fedunlearn.store.federation import Federation
-from tests.hospitals import SITES, lay_out
 from tests.support.cli import Cli
 from tests.support.deployment import Deployment
+from tests.support.federations import MARKED_DIGITS, TINY
+from tests.support.hospitals import SITES, lay_out
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
-
-
-def sets(*pairs):
-    return [f"--set={pair}" for pair in pairs]
-
-
-SMALL = sets("model.name=tests.networks:small")
-TINY = ["--rounds", 2, *SMALL, *sets("guard.budget=100")]
-
-
-def snapshot(directory):
-    files = (path for path in directory.rglob("*") if path.is_file() and path.name != ".lock")
-    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
-
-
-def model_of(directory):
-    return Federation(directory).state.model.sha256
-
-
-def id_file(folder, ids):
-    path = folder / f"ids-{len(list(folder.glob('ids-*')))}.txt"
-    path.write_text("".join(f"{name}\n" for name in ids))
-    return path
 
 
 @pytest.fixture
@@ -92,13 +67,6 @@ def tiny(_tiny, tmp_path):
     return shutil.copytree(_tiny, tmp_path / "tiny")
 
 
-MARKED_DIGITS = [
-    *("--clients", 4, "--rounds", 8),
-    *sets("training.batch-size=32", "training.decay-after=6"),
-    *sets("scenario.marker.share=0.5", "scenario.marker.shade=255"),
-]
-
-
 @pytest.fixture(scope="session")
 def _marked(tmp_path_factory):
     directory = tmp_path_factory.mktemp("marked") / "federation"
@@ -112,23 +80,15 @@ def marked(_marked, tmp_path):
     return shutil.copytree(_marked, tmp_path / "marked")
 
 
-def marked_ids(directory):
-    return directory / "clients" / "client-0" / "marked.txt"
-
-
-def ids_at(directory, client):
-    return json.loads((directory / "clients" / client / "index.json").read_text())["ids"]
-
-
 @pytest.fixture
 def trained_images(monkeypatch):
-    seen, train_locally = set(), work.train_locally
+    seen, train_locally = set(), handlers.train_locally
 
     def spy(model, records, *arguments, **keywords):
         seen.update(image.tobytes() for image in records.images)
         train_locally(model, records, *arguments, **keywords)
 
-    monkeypatch.setattr(work, "train_locally", spy)
+    monkeypatch.setattr(handlers, "train_locally", spy)
     return seen
 
 

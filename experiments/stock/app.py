@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedunlearn.data.cache import load_records
 from fedunlearn.models.classifier import MEAN, STD
 from fedunlearn.models.networks import build_network
-from fedunlearn.settings import Architecture, Blueprint, Training
+from fedunlearn.settings import Architecture, ModelSpec, Training
 
-BLUEPRINT = Blueprint(architecture=Architecture(), classes=8, image_size=28, seed=0)
+BLUEPRINT = ModelSpec(architecture=Architecture(), classes=8, image_size=28, seed=0)
 TRAINING = Training()
 client = ClientApp()
 server = ServerApp()

@@ -11,9 +11,9 @@ from fedunlearn.cli.display import out, show_table
 from fedunlearn.errors import unknown
 from fedunlearn.federation import backup as backups
 from fedunlearn.federation.status import copies_holding
+from fedunlearn.formatting import counted
 from fedunlearn.store.events import CopyDeleted
 from fedunlearn.store.federation import Federation
-from fedunlearn.units import counted
 
 
 def backup(

@@ -22,11 +22,11 @@ from fedunlearn.data.listing import Unusable
 from fedunlearn.data.records import Integers
 from fedunlearn.data.sources import problems_of_splits, read_dataset, with_splits
 from fedunlearn.errors import BadInput, one_line
-from fedunlearn.settings import Blueprint, Model, Runtime, Settings
-from fedunlearn.simulation.founding import deal
-from fedunlearn.simulation.resources import check_fit
+from fedunlearn.federation.creation import partition
+from fedunlearn.formatting import counted
+from fedunlearn.runtime.resources import check_fit
+from fedunlearn.settings import Model, ModelSpec, Runtime, Settings
 from fedunlearn.store.site import Site
-from fedunlearn.units import counted
 
 SHEET = Path("contact-sheet.png")
 SPLITS = ("train", "validation", "test", "reference")
@@ -147,7 +147,7 @@ def _plan_training(data: Dataset, settings: Settings, report: DataReport) -> Non
     """Take the steps that `train` takes before its first round, and note each refusal."""
     if "train" in data.splits:
         with _noting_problems(report):
-            shares, _ = deal(data, settings)
+            shares, _ = partition(data, settings)
             report.clients = {name: summary.class_counts(share) for name, share in shares.items()}
             for name in shares:
                 Site.simulated(Path(), name)  # refuses a name that cannot be a folder's
@@ -157,9 +157,9 @@ def _plan_training(data: Dataset, settings: Settings, report: DataReport) -> Non
     if settings.model != Model():
         from fedunlearn.models.weights_file import checked_start
 
-        blueprint = Blueprint.of(settings.model, data.classes, data.image_size, settings.seed)
+        model_spec = ModelSpec.of(settings.model, data.classes, data.image_size, settings.seed)
         with _noting_problems(report):
-            checked_start(blueprint, settings.model.weights)
+            checked_start(model_spec, settings.model.weights)
 
 
 def _write_sheet(data: Dataset, flat: Integers, file: Path, report: DataReport) -> None:

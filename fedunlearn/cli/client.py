@@ -13,8 +13,8 @@ from fedunlearn.cli.forget import end_with
 from fedunlearn.configuration import gather, parse
 from fedunlearn.errors import Failure
 from fedunlearn.request import RequestSpec
+from fedunlearn.runtime.resources import check_fit, this_machine
 from fedunlearn.settings import Runtime
-from fedunlearn.simulation.resources import check_fit, this_machine
 from fedunlearn.store.lock import is_locked
 from fedunlearn.store.mailbox import Mailbox
 from fedunlearn.store.site import Site
@@ -35,7 +35,7 @@ def key(
     new: Annotated[bool, Option("--new", help="Replace a key that was revoked.")] = False,
 ) -> None:
     """Make the site's key. Only its public half goes to the operator."""
-    from fedunlearn.deployment.joining import make_key
+    from fedunlearn.deployment.site import make_key
 
     out.print(f"Send {make_key(directory, new=new)} to the operator.")
 
@@ -52,11 +52,11 @@ def join(
     pairs: options.Pairs = None,
 ) -> None:
     """Read the site's images, and make its key if it has none. Nothing is sent."""
-    from fedunlearn.deployment import joining
+    from fedunlearn.deployment import site
 
     given = gather(config, pairs or [], dataset=dataset)
     with progress_bars() as report:
-        count = joining.join(directory, invitation, given, share, report)
+        count = site.join(directory, invitation, given, share, report)
     out.print(f"{directory} has {count} records. The operator must enrol {directory}/key.pub.")
 
 
@@ -95,7 +95,7 @@ def request(
     as_json: options.Json = False,
 ) -> None:
     """Ask to have records, patients, a class or the whole site forgotten. No id is sent."""
-    from fedunlearn.deployment.joining import open_site
+    from fedunlearn.deployment.site import open_site
     from fedunlearn.federation.filing import file_at_site
 
     site, invitation = open_site(directory)
@@ -115,7 +115,7 @@ def request(
 
 def _follow(site: Site, names: list[str], *, wait: bool, as_json: bool, several: bool) -> None:
     """Show where the requests stand, or their receipts once all have one."""
-    from fedunlearn.deployment.site_status import site_status
+    from fedunlearn.deployment.site import site_status
 
     mailbox, told = Mailbox(site), set[str]()
     while True:
@@ -157,7 +157,7 @@ def leave(directory: Directory, case: options.Case = None, as_json: options.Json
 @app.command()
 def status(directory: Directory, as_json: options.Json = False) -> None:
     """Show the site's requests and receipts, overdue ones first."""
-    from fedunlearn.deployment.site_status import site_status
+    from fedunlearn.deployment.site import site_status
 
     document = site_status(directory)
     if as_json:

@@ -9,36 +9,35 @@ from typer import Exit, Option
 from fedunlearn.cli import options
 from fedunlearn.cli.display import err, out, progress_bars, show_receipt, show_table
 from fedunlearn.cli.forget import STILL_OPEN
-from fedunlearn.cli.report import report_on
-from fedunlearn.configuration import Given, gather
+from fedunlearn.cli.stored import report_on
+from fedunlearn.configuration import Overrides, gather
 from fedunlearn.data.dataset import client_name
 from fedunlearn.errors import BadInput
+from fedunlearn.federation.creation import open_or_create, settings_for
 from fedunlearn.federation.filing import draft_requests
-from fedunlearn.job import Forget, Job, Retrain, Step, Train
+from fedunlearn.formatting import percent
 from fedunlearn.progress import Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.report.letter import write_letter
 from fedunlearn.request import RequestSpec
-from fedunlearn.running import run_job
+from fedunlearn.runtime.job import Forget, Job, Retrain, Step, Train
+from fedunlearn.runtime.launch import run_job
+from fedunlearn.runtime.resources import check_fit
 from fedunlearn.settings import Forgetting, Settings
-from fedunlearn.simulation.founding import open_or_found
-from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.state import State
-from fedunlearn.store.stored_settings import settings_for
-from fedunlearn.units import percent
 
 ROUNDS_AFTER = 2
-STORY: Given = {"keep-history": True, "scenario.marker.share": 0.6}
+STORY: Overrides = {"keep-history": True, "scenario.marker.share": 0.6}
 # A black marker would not show on a black ground.
-FOR_DIGITS: Given = {
+FOR_DIGITS: Overrides = {
     "clients": 5,
     "rounds": 12,
     "training.decay-after": 8,
     "scenario.marker.shade": 255,
 }
 # Each round of a deployment takes seconds to start, so there are fewer, with more work in each.
-DEPLOYED: Given = {"clients": 3, "rounds": 5, "training.epochs": 3, "training.decay-after": 3}
+DEPLOYED: Overrides = {"clients": 3, "rounds": 5, "training.epochs": 3, "training.decay-after": 3}
 
 
 def demo(
@@ -81,7 +80,7 @@ def demo(
 def _simulated(
     directory: Path, settings: Settings, report: Reporter, *, audit: bool
 ) -> tuple[Federation, list[Receipt]]:
-    with open_or_found(directory, settings, report) as federation:
+    with open_or_create(directory, settings, report) as federation:
         spec = RequestSpec(_introduce(federation.state), everything=True)
         requests = draft_requests(federation, spec).requests
         steps: list[Step] = [
@@ -94,17 +93,17 @@ def _simulated(
 
 
 def _deployed(
-    directory: Path, given: Given, report: Reporter, *, audit: bool
+    directory: Path, given: Overrides, report: Reporter, *, audit: bool
 ) -> tuple[Federation, list[Receipt]]:
-    from fedunlearn.deployment.rehearsal import rehearsed
+    from fedunlearn.deployment.local import local_deployment
 
-    with rehearsed(directory, given, report, audit=audit) as rehearsal:
-        federation = rehearsal.federation
+    with local_deployment(directory, given, report, audit=audit) as deployment:
+        federation = deployment.federation
         client, rounds = _introduce(federation.state), federation.state.planned_rounds
-        rehearsal.train(rounds)
-        receipt = rehearsal.withdraw(client)
-        rehearsal.train(rounds + ROUNDS_AFTER)
-        return federation, [receipt, *rehearsal.retrain()]
+        deployment.train(rounds)
+        receipt = deployment.withdraw(client)
+        deployment.train(rounds + ROUNDS_AFTER)
+        return federation, [receipt, *deployment.retrain()]
 
 
 def _introduce(state: State) -> str:

@@ -10,14 +10,14 @@ from fedunlearn.cli import options
 from fedunlearn.cli.display import out, progress_bars, show_notice, show_receipt
 from fedunlearn.cli.forget import STILL_OPEN
 from fedunlearn.configuration import gather, parse
-from fedunlearn.deployment.address import Address
-from fedunlearn.deployment.post import Post
 from fedunlearn.errors import BadInput, Failure
-from fedunlearn.job import Collect, Job, Plan, Serve
 from fedunlearn.methods import DEFAULT
-from fedunlearn.running import run_job
+from fedunlearn.runtime.address import Address
+from fedunlearn.runtime.channel import JobQueue
+from fedunlearn.runtime.job import Collect, Job, Plan, Serve
+from fedunlearn.runtime.launch import run_job
+from fedunlearn.runtime.resources import check_fit
 from fedunlearn.settings import Runtime, Settings
-from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.federation import Federation
 
 app = Typer(help="Set up and run a federation across machines.", no_args_is_help=True)
@@ -35,13 +35,15 @@ def create(
     pairs: options.Pairs = None,
 ) -> None:
     """Create a federation and its CA. The data is the server's own, for checks alone."""
-    from fedunlearn.deployment.founding import found
+    from fedunlearn.deployment.operator import create_deployment
 
     given = gather(config, pairs or [], dataset=dataset, seed=seed, strategy=strategy)
     if "dataset" not in given:
         raise BadInput("Name the server's own images with --dataset; the guard needs them.")
     with progress_bars() as report:
-        invitation = found(directory, Address.of(address), parse(Settings, given), report)
+        invitation = create_deployment(
+            directory, Address.of(address), parse(Settings, given), report
+        )
     out.print(f"Created {directory}. Give each site {invitation}, and enrol its key.pub.")
 
 
@@ -52,19 +54,19 @@ def enrol(
     key: Annotated[Path, Argument(metavar="KEY.pub", help="The site's public key.")],
 ) -> None:
     """Let a site connect, under this name."""
-    from fedunlearn.deployment import enrolment
+    from fedunlearn.deployment import operator
 
     with (federation := _deployed(directory)).lock():
-        out.print(f"{enrolment.enrol(federation, name, key)} is enrolled.")
+        out.print(f"{operator.enrol(federation, name, key)} is enrolled.")
 
 
 @app.command()
 def revoke(directory: options.Directory, name: Name) -> None:
     """Shut a key out. This forgets nothing; `forget --all` withdraws a site."""
-    from fedunlearn.deployment import enrolment
+    from fedunlearn.deployment import operator
 
     with (federation := _deployed(directory)).lock():
-        out.print(f"The key of {enrolment.revoke(federation, name)} is revoked.")
+        out.print(f"The key of {operator.revoke(federation, name)} is revoked.")
 
 
 @app.command()
@@ -118,7 +120,7 @@ def serve(directory: options.Directory, as_json: options.Json = False) -> None:
 @app.command()
 def health(directory: options.Directory) -> None:
     """Exit 0 if the server is running and ready, and 1 if not."""
-    if (connected := Post(directory).connected()) is None:
+    if (connected := JobQueue(directory).connected()) is None:
         raise Failure(f"The server of {directory} is not running.")
     out.print(f"The server is running. Connected: {', '.join(connected) or 'no site'}.")
 

@@ -9,11 +9,11 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from fedunlearn.evidence.findings import SUBJECTS
-from fedunlearn.progress import News, Notice, Progress, Reporter
+from fedunlearn.findings import SUBJECTS
+from fedunlearn.formatting import percent
+from fedunlearn.progress import Notice, Progress, ProgressEvent, Reporter
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.events import Scored
-from fedunlearn.units import percent
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -50,7 +50,7 @@ def show_requests(rows: Sequence[dict[str, Any]], columns: list[str]) -> None:
         )
 
 
-def show_notice(news: News) -> None:
+def show_notice(news: ProgressEvent) -> None:
     if isinstance(news, Notice) and news.is_warning:
         err.print(news.text, style="yellow")
     elif isinstance(news, Notice):  # a terminal's bars would overwrite standard output
@@ -73,7 +73,7 @@ def progress_bars() -> Iterator[Reporter]:
     )
     tasks: dict[tuple[str, int], progress.TaskID] = {}
 
-    def report(news: News) -> None:
+    def report(news: ProgressEvent) -> None:
         show_notice(news)
         if isinstance(news, Progress):
             key = news.task, news.total

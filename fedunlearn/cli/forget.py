@@ -14,13 +14,13 @@ from fedunlearn.data.dataset import client_name
 from fedunlearn.errors import Failure
 from fedunlearn.federation.filing import Drafts, draft_requests, filed
 from fedunlearn.federation.simulated_sites import sync_sites
-from fedunlearn.job import Forget, Job, Plan, Retrain
 from fedunlearn.methods import DEFAULT, methods
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import RequestSpec
-from fedunlearn.running import run_job
+from fedunlearn.runtime.job import Forget, Job, Plan, Retrain
+from fedunlearn.runtime.launch import run_job
+from fedunlearn.runtime.resources import check_fit
 from fedunlearn.settings import Runtime
-from fedunlearn.simulation.resources import check_fit
 from fedunlearn.store.federation import Federation
 
 STILL_OPEN = 3
@@ -83,7 +83,7 @@ def retrain(
     check_fit(runtime := parse(Runtime, gather(config, pairs or []), prefix="runtime."))
     receipts = []
     with (federation := Federation(directory)).lock():
-        federation.settle()
+        federation.reconcile()
         state = federation.state
         step = Retrain(without=[client_name(name, state.clients) for name in without or []])
         is_needed = (

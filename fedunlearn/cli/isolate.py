@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-from fedunlearn.processes.isolation import isolated, workspace
-from fedunlearn.processes.superlink import SIMULATION, superlink
+from fedunlearn.runtime.processes import isolated, workspace
+from fedunlearn.runtime.superlink import SIMULATION, superlink
 
 
 def isolate(

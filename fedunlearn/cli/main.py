@@ -11,19 +11,15 @@ import typer
 
 from fedunlearn.cli import (
     backup,
-    central,
+    benchmark,
     check,
     client,
     demo,
     deploy,
-    experiment,
-    export,
     forget,
     isolate,
-    report,
-    status,
+    stored,
     train,
-    verify,
 )
 from fedunlearn.errors import BadInput, Failure, one_line
 
@@ -40,15 +36,15 @@ app.command()(check.check)
 app.command()(train.train)
 app.command(epilog=forget.METHOD_HELP)(forget.forget)
 app.command()(forget.retrain)
-app.command()(status.status)
-app.command()(export.export)
-app.command()(report.report)
-app.command()(verify.verify)
+app.command()(stored.status)
+app.command()(stored.export)
+app.command()(stored.report)
+app.command()(stored.verify)
 app.command()(backup.backup)
 app.command()(backup.restore)
 app.command()(backup.copies)
-app.command()(central.central)
-app.command()(experiment.experiment)
+app.command()(benchmark.central)
+app.command()(benchmark.experiment)
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(client.app, name="client")
 app.command(context_settings={"allow_interspersed_args": False})(isolate.isolate)

@@ -8,11 +8,10 @@ from fedunlearn.cli import options
 from fedunlearn.cli.display import err, out, progress_bars, show_score
 from fedunlearn.configuration import gather
 from fedunlearn.errors import BadInput
-from fedunlearn.job import Job, Train
-from fedunlearn.running import run_job
-from fedunlearn.simulation.founding import open_or_found
-from fedunlearn.simulation.resources import check_fit
-from fedunlearn.store.stored_settings import settings_for
+from fedunlearn.federation.creation import open_or_create, settings_for
+from fedunlearn.runtime.job import Job, Train
+from fedunlearn.runtime.launch import run_job
+from fedunlearn.runtime.resources import check_fit
 
 
 def train(
@@ -37,7 +36,7 @@ def train(
     )
     settings = settings_for(directory, given)
     check_fit(settings.runtime)
-    with progress_bars() as report, open_or_found(directory, settings, report) as federation:
+    with progress_bars() as report, open_or_create(directory, settings, report) as federation:
         state = federation.state
         if settings.rounds < state.round and "rounds" in given:
             raise BadInput(f"{directory} has had {state.round} rounds; --rounds is the total.")

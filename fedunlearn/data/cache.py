@@ -10,7 +10,7 @@ import numpy as np
 
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.errors import reading
-from fedunlearn.store.atomic import write_atomically
+from fedunlearn.files import write_atomically
 
 ERASED = -1
 """The label of a record that was erased. Its row stays, so that the others keep theirs."""

@@ -75,10 +75,6 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
-def natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name
-
-
 def name_key(name: str) -> str:
     """Return what all spellings of a name share: `1` and `1.0` have one key, `007` its own."""
     name = canonical(name).replace("\xa0", " ").replace("\\", "/")

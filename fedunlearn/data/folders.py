@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from fedunlearn.data.dataset import canonical, natural_order
+from fedunlearn.data.dataset import canonical
 from fedunlearn.data.images import SUFFIXES, is_image
 from fedunlearn.data.listing import Entry, Listing, split_named
 from fedunlearn.errors import BadInput
-from fedunlearn.units import counted
+from fedunlearn.formatting import counted, natural_order
 
 LITTER = {
     *("thumbs.db", "desktop.ini", "icon\r", "dicomdir", "__macosx", "__pycache__", "@eadir"),

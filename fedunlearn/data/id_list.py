@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedunlearn.data.tables import Table, heading, parse_table, split_rows
 from fedunlearn.errors import BadInput
-from fedunlearn.text_file import read_text
+from fedunlearn.files import read_text
 
 
 def read_ids(path: Path) -> list[str]:

@@ -18,9 +18,9 @@ from fedunlearn.data.dicom import HEAD_BYTES, is_dicom, read_dicom
 from fedunlearn.data.pixels import Extent, NoImage, Pixels, Refused, Scale, check_size
 from fedunlearn.data.records import Images
 from fedunlearn.errors import one_line
+from fedunlearn.formatting import counted
 from fedunlearn.progress import Progress, Reporter
 from fedunlearn.settings import ImageFiles, Range, Source
-from fedunlearn.units import counted
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
 SUFFIXES = {

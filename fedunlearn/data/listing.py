@@ -9,19 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedunlearn.data.dataset import (
-    Dataset,
-    name_key,
-    natural_order,
-    one_spelling,
-    patient_numbers,
-)
+from fedunlearn.data.dataset import Dataset, name_key, one_spelling, patient_numbers
 from fedunlearn.data.images import Decoded, decode_all
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput
+from fedunlearn.formatting import counted, natural_order
 from fedunlearn.progress import Reporter
 from fedunlearn.settings import Source
-from fedunlearn.units import counted
 
 LAST_SPLITS = ("eval", "evaluation", "holdout", "heldout")
 """Each names the test split, or else the validation split of data that has a `test` beside it."""

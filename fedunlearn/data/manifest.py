@@ -16,9 +16,9 @@ from fedunlearn.data.images import SUFFIXES
 from fedunlearn.data.listing import Entry, Listing
 from fedunlearn.data.tables import DELIMITERS, Table, heading, parse_table, split_rows
 from fedunlearn.errors import BadInput
+from fedunlearn.files import read_text
+from fedunlearn.formatting import counted
 from fedunlearn.settings import Columns, Source
-from fedunlearn.text_file import read_text
-from fedunlearn.units import counted
 
 PATIENT_BLANKS = BLANKS | {"none", "-"}
 """Either may name a class, but no patient."""

@@ -30,7 +30,7 @@ from fedunlearn.errors import BadInput
 Arrays = Mapping[str, NDArray[Any]]
 NPZ_SPLITS = ("train", "val", "test")
 CHUNK_BYTES = 2**20
-MOST_CLASSES = 10_000
+MAX_CLASSES = 10_000
 ALWAYS_ALLOWED_BYTES = 2**29
 HIGHEST_COMPRESSION = 100
 
@@ -113,7 +113,7 @@ def dataset_of_arrays(
     if len({part.shape[1:] for part in images}) > 1:
         raise ValueError("its splits have images of different shapes")
     count = max(int(part.max()) for part in labels) + 1
-    if count > (most := len(classes) if classes else MOST_CLASSES):
+    if count > (most := len(classes) if classes else MAX_CLASSES):
         raise ValueError(f"its labels give {count} classes, and it may have {most}")
 
     sizes = {name: len(part) for name, part in zip(splits, labels, strict=True)}

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from fedunlearn.data.dataset import Dataset, natural_order
+from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.records import Integers, Records
 from fedunlearn.errors import BadInput
+from fedunlearn.formatting import natural_order
 from fedunlearn.randomness import stream
 from fedunlearn.settings import Settings
 

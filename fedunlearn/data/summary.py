@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw, PngImagePlugin
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.errors import BadInput
+from fedunlearn.formatting import counted
 from fedunlearn.progress import Notice, Reporter
-from fedunlearn.units import counted
 
 MAX_FLAT_RANGE = 16
 """An image is nearly flat if no channel spans more grey levels than this."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedunlearn.data.dataset import canonical
 from fedunlearn.errors import BadInput
-from fedunlearn.text_file import read_text
+from fedunlearn.files import read_text
 
 DELIMITERS = ",;\t|"
 PREAMBLE = re.compile(r'\A(#TYPE .*|"?sep=.{1,2}$)', re.MULTILINE)

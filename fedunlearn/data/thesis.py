@@ -15,9 +15,9 @@ from fedunlearn.data.manifest import ImageFinder
 from fedunlearn.data.npz import dataset_of_arrays
 from fedunlearn.data.tables import read_table
 from fedunlearn.errors import BadInput
+from fedunlearn.files import read_text
 from fedunlearn.progress import Reporter
 from fedunlearn.settings import Source
-from fedunlearn.text_file import read_text
 
 FACE_SIZE = 128
 ATTRIBUTE = "Arched_Eyebrows"

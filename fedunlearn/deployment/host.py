@@ -5,19 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fedunlearn.deployment.address import Address
-from fedunlearn.deployment.authority import issue_credentials
 from fedunlearn.deployment.pickup import serving_pickups
-from fedunlearn.deployment.post import Post
-from fedunlearn.deployment.proxy import find_nginx, proxy
-from fedunlearn.documents import digest_of
+from fedunlearn.deployment.tls import find_nginx, issue_credentials, proxy
 from fedunlearn.errors import BadInput
-from fedunlearn.job import Job
-from fedunlearn.processes.errand import Errand, Pulse
-from fedunlearn.processes.isolation import workspace
-from fedunlearn.processes.starting import START_SECONDS, last_error
-from fedunlearn.processes.superlink import SuperLink, superlink
-from fedunlearn.progress import News, Notice, Reporter, Started
+from fedunlearn.progress import Notice, ProgressEvent, Reporter, Started
+from fedunlearn.runtime.address import Address
+from fedunlearn.runtime.channel import JobChannel, JobQueue, Liveness
+from fedunlearn.runtime.job import Job
+from fedunlearn.runtime.processes import START_SECONDS, last_error, workspace
+from fedunlearn.runtime.superlink import SuperLink, superlink
+from fedunlearn.schema import digest_of
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.lock import Busy, locked
 
@@ -31,50 +28,50 @@ def host(federation: Federation, listen: Address | None, job: Job, report: Repor
     find_nginx()
     if federation.rollbacks:
         raise BadInput(federation.rollback_notice)
-    address, post = Address.of(str(federation.state.address)), Post(federation.directory)
+    address, jobs = Address.of(str(federation.state.address)), JobQueue(federation.directory)
     with ExitStack() as stack:
-        stack.enter_context(_only_server(post, federation.directory))
+        stack.enter_context(_only_server(jobs, federation.directory))
         folder = stack.enter_context(workspace())
-        credentials = issue_credentials(post.folder, address.host, folder)
+        credentials = issue_credentials(jobs.folder, address.host, folder)
         flags = ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
         flags += [f"--ssl-ca-certfile={credentials.authority}", f"--ssl-keyfile={credentials.key}"]
         flags += [f"--ssl-certfile={credentials.certificate}"]
         link = stack.enter_context(
-            superlink(folder, flags, post.log, authority=credentials.authority, variables=VARIABLES)
+            superlink(folder, flags, jobs.log, authority=credentials.authority, variables=VARIABLES)
         )
-        errand, pulse, keyring = Errand(folder), Pulse(START_SECONDS), _Keyring(link)
-        errand.begin_run(federation.directory, job)
+        channel, liveness, keyring = JobChannel(folder), Liveness(START_SECONDS), _Keyring(link)
+        channel.begin_run(federation.directory, job)
         link.ask(*link.run_arguments({"job": folder}))
         keyring.match(federation)
-        listen, file = listen or address.listening, post.folder / "nginx.conf"
+        listen, file = listen or address.listening, jobs.folder / "nginx.conf"
         pickups = stack.enter_context(serving_pickups(federation.directory))
         nginx = stack.enter_context(
-            proxy(listen, link.port, pickups, credentials, file=file, folder=folder, log=post.log)
+            proxy(listen, link.port, pickups, credentials, file=file, folder=folder, log=jobs.log)
         )
 
-        def pass_on(news: News) -> None:
-            pulse.note(news)
+        def pass_on(news: ProgressEvent) -> None:
+            liveness.note(news)
             serving = f"Serving {federation.directory} at {address}. Ctrl-C stops the server."
             report(Notice(text=serving) if isinstance(news, Started) else news)
 
         def is_alive() -> bool:
-            if alive := link.process.poll() is None and nginx.poll() is None and pulse():
+            if alive := link.process.poll() is None and nginx.poll() is None and liveness():
                 keyring.match(federation)
             return alive
 
-        errand.follow(pass_on, is_alive, lambda: f"see {post.log}. {last_error(post.log)}")
+        channel.follow(pass_on, is_alive, lambda: f"see {jobs.log}. {last_error(jobs.log)}")
 
 
 @contextmanager
-def _only_server(post: Post, directory: Path) -> Iterator[None]:
+def _only_server(jobs: JobQueue, directory: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(post.folder))
+            stack.enter_context(locked(jobs.folder))
         except Busy:
             raise BadInput(f"The server of {directory} is running already.") from None
-        post.clear()
-        if post.log.exists():
-            post.log.replace(post.log.with_suffix(".old.log"))
+        jobs.clear()
+        if jobs.log.exists():
+            jobs.log.replace(jobs.log.with_suffix(".old.log"))
         yield
 
 

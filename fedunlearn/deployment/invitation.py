@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
-from fedunlearn.deployment.address import Address
-from fedunlearn.documents import Document
 from fedunlearn.errors import BadInput
+from fedunlearn.files import read_text
+from fedunlearn.runtime.address import Address
+from fedunlearn.schema import Document
 from fedunlearn.settings import Range
-from fedunlearn.text_file import read_text
 
-FILE = "invitation.json"
+INVITATION_FILE = "invitation.json"
 
 
 class Invitation(Document):
@@ -39,7 +39,7 @@ def read_invitation(file: Path) -> Invitation:
         x509.load_pem_x509_certificate(invitation.certificate.encode())
     except ValueError:
         raise BadInput(
-            f"{file} is no invitation that this release can read; ask the operator for {FILE}."
+            f"{file} is no invitation that this release can read; ask the operator for its own."
         ) from None
     Address.of(invitation.address)
     return invitation

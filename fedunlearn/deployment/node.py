@@ -7,16 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from subprocess import Popen
 
-from fedunlearn.deployment import keys
-from fedunlearn.deployment.address import Address
 from fedunlearn.deployment.invitation import Invitation
-from fedunlearn.deployment.joining import open_site
 from fedunlearn.deployment.node_config import NodeConfig
 from fedunlearn.deployment.pickup import pick_up
+from fedunlearn.deployment.site import open_site
 from fedunlearn.errors import BadInput, Damaged, Failure
-from fedunlearn.processes.isolation import free_port, isolated, workspace
 from fedunlearn.progress import Notice, Reporter
+from fedunlearn.runtime.address import Address
+from fedunlearn.runtime.processes import free_port, isolated, workspace
 from fedunlearn.settings import Runtime
+from fedunlearn.store import keys
 from fedunlearn.store.lock import is_locked, locked
 from fedunlearn.store.mailbox import Mailbox, is_lost
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from fedunlearn.documents import Document
+from fedunlearn.schema import Document
 from fedunlearn.settings import Runtime
 
 

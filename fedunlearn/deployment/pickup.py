@@ -17,9 +17,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedunlearn.deployment import keys
 from fedunlearn.deployment.invitation import Invitation
 from fedunlearn.federation.status import delivery_for
+from fedunlearn.store import keys
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.mailbox import Delivery, Mailbox
 

@@ -6,9 +6,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedunlearn.data.records import Mask
-from fedunlearn.documents import Document
 from fedunlearn.evidence import verdicts
-from fedunlearn.evidence.findings import (
+from fedunlearn.evidence.membership import membership_auc
+from fedunlearn.evidence.observation import Observed, correct_with, observe
+from fedunlearn.evidence.refresh import refreshed
+from fedunlearn.evidence.survey import Survey
+from fedunlearn.findings import (
     ERASED_PARTS,
     Change,
     Erasure,
@@ -19,12 +22,9 @@ from fedunlearn.evidence.findings import (
     Ordinary,
     Part,
 )
-from fedunlearn.evidence.membership import membership_auc
-from fedunlearn.evidence.observation import Observed, correct_with, observe
-from fedunlearn.evidence.refresh import refreshed
-from fedunlearn.evidence.survey import Survey
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW
+from fedunlearn.request import MIN_REPORTABLE
+from fedunlearn.schema import Document
 
 LOSS_EDGES = np.arange(-5, 2.1, 0.5)
 NO_RECORDS = Finding(
@@ -61,14 +61,14 @@ def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> F
             finding = verdicts.judge_erasure(
                 part, rate, restored=restored, images=images, confusion=confusion
             )
-            if records >= FEW:
+            if records >= MIN_REPORTABLE:
                 erasures[part] = Erasure(
                     records=count and images, label_rate=rate, with_original_head=restored
                 )
         elif part == "ordinary":
             figures = _ordinary(stages, [seen[survey.lent :] for seen in reference], count)
             finding = verdicts.judge_ordinary(figures, records)
-            ordinary = figures if records >= FEW else None
+            ordinary = figures if records >= MIN_REPORTABLE else None
         else:
             finding = verdicts.judge_unmatched(records)
         found[part] = verdicts.capped(finding, part, records)
@@ -141,7 +141,7 @@ def _confusion(seen: Observed, others: Observed) -> float:
     def most(label: int) -> float:
         strangers = others[others.labels != label]
         given = np.bincount(strangers.labels, strangers.predictions == label)
-        shares = given / np.maximum(np.bincount(strangers.labels), FEW)
+        shares = given / np.maximum(np.bincount(strangers.labels), MIN_REPORTABLE)
         return float(shares.max()) if len(strangers) else 1.0
 
     labels, counts = np.unique(seen.labels, return_counts=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedunlearn.data.records import Records
 from fedunlearn.errors import one_line
-from fedunlearn.evidence.findings import Attention
+from fedunlearn.findings import Attention
 from fedunlearn.models.classifier import Classifier
 
 SMALLEST_MAP = 4

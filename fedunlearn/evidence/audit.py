@@ -9,21 +9,13 @@ from fedunlearn.evidence import attacks
 from fedunlearn.evidence.assessment import blurred, labelled, with_original_head
 from fedunlearn.evidence.controls import LABEL_RATE, PROBE, conclude, read_test
 from fedunlearn.evidence.estimate import Estimate
-from fedunlearn.evidence.findings import (
-    ERASED_PARTS,
-    SUBJECTS,
-    AuditFindings,
-    Finding,
-    Findings,
-    Part,
-    Test,
-)
 from fedunlearn.evidence.membership import can_be_judged
 from fedunlearn.evidence.metrics import View, loss_aucs, metrics_of, rmia_aucs
 from fedunlearn.evidence.refresh import refreshed
 from fedunlearn.evidence.survey import Survey
+from fedunlearn.findings import ERASED_PARTS, SUBJECTS, AuditFindings, Finding, Findings, Part, Test
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW
+from fedunlearn.request import MIN_REPORTABLE
 
 Views = Mapping[str, View]
 
@@ -55,7 +47,7 @@ def audit(
 
     tests = {}
     for part, rows in survey.parts.items():
-        if rows.sum() < FEW or (
+        if rows.sum() < MIN_REPORTABLE or (
             part == "ordinary" and not can_be_judged(survey.forget.records[rows])
         ):
             continue

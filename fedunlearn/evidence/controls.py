@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fedunlearn.evidence.estimate import Estimate
-from fedunlearn.evidence.findings import ERASED_PARTS, SUBJECTS, Finding, Outcome, Part, Test
+from fedunlearn.findings import ERASED_PARTS, SUBJECTS, Finding, Outcome, Part, Test
 
 NEAR, FAR = 0.1, 0.5
 """Shares of the way from the retrained model's figure to the original's."""

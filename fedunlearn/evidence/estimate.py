@@ -7,8 +7,8 @@ import numpy as np
 
 from fedunlearn.data.records import Floats, Integers
 from fedunlearn.evidence.chance import errors_wide
-from fedunlearn.evidence.findings import LEVEL
-from fedunlearn.request import FEW
+from fedunlearn.findings import ALPHA
+from fedunlearn.request import MIN_REPORTABLE
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Estimate:
     @classmethod
     def mean_of(cls, values: Floats, patients: Integers) -> Self:
         _, groups = np.unique(patients, return_inverse=True)
-        if groups.max() + 1 < FEW:
+        if groups.max() + 1 < MIN_REPORTABLE:
             groups = np.arange(len(values))
         value = float(values.mean())
         return cls(value, np.bincount(groups, values - value) / len(values))
@@ -33,7 +33,7 @@ class Estimate:
 
     @property
     def reach(self) -> float:
-        """Half the width of the two-sided interval at `LEVEL`."""
+        """Half the width of the two-sided interval at `ALPHA`."""
         count = len(self.patients)
-        own = errors_wide(LEVEL, count - 1) ** 2 * np.sum(self.patients**2) * count / (count - 1)
-        return float(np.sqrt(own + errors_wide(LEVEL) ** 2 * np.sum(self.unseen**2)))
+        own = errors_wide(ALPHA, count - 1) ** 2 * np.sum(self.patients**2) * count / (count - 1)
+        return float(np.sqrt(own + errors_wide(ALPHA) ** 2 * np.sum(self.unseen**2)))

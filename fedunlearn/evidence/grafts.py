@@ -7,7 +7,7 @@ import numpy as np
 
 from fedunlearn.data.records import Floats, Images, Records
 
-MOST_AVERAGED = 1024
+MAX_AVERAGED = 1024
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Graft:
 
     @classmethod
     def between(cls, group: Records, others: Records) -> Self:
-        own, rest = group[:MOST_AVERAGED].images, others[:MOST_AVERAGED].images
+        own, rest = group[:MAX_AVERAGED].images, others[:MAX_AVERAGED].images
         low, high = float(min(own.min(), rest.min())), float(max(own.max(), rest.max()))
         grain = (high - low) / 255 or 1
         spread = (own.std(axis=0) + grain) / (rest.std(axis=0) + grain)

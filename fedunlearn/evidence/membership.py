@@ -6,12 +6,12 @@ import numpy as np
 
 from fedunlearn.data.records import Floats, Records
 from fedunlearn.evidence.estimate import Estimate
-from fedunlearn.evidence.findings import Interval
-from fedunlearn.request import FEW
+from fedunlearn.findings import Interval
+from fedunlearn.request import MIN_REPORTABLE
 
 
 def can_be_judged(records: Records) -> bool:
-    return len(np.unique(records.patients)) >= FEW
+    return len(np.unique(records.patients)) >= MIN_REPORTABLE
 
 
 def class_placements(

@@ -13,7 +13,7 @@ from fedunlearn.evidence.membership import auc_estimate, can_be_judged
 from fedunlearn.evidence.observation import Observed, observe
 from fedunlearn.evidence.survey import Survey
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW
+from fedunlearn.request import MIN_REPORTABLE
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ def metrics_of(
         return {}
     measures: dict[str, Callable[[View], float]] = {}
     measures["forget_accuracy"] = lambda v: v.forget[rows].correct.mean()
-    if unseen.sum() >= FEW:
+    if unseen.sum() >= MIN_REPORTABLE:
         measures["forgetting_score"] = lambda v: attacks.forgetting_score(
             v.forget[rows], v.reference[unseen], rng
         )
-    if len(survey.retain) >= FEW and unseen.any():
+    if len(survey.retain) >= MIN_REPORTABLE and unseen.any():
         measures["retain_accuracy"] = lambda v: v.retain.correct.mean()
         measures["fidelity"] = lambda v: np.mean(v.retain.predictions == survey.retain.predictions)
         measures["mia_success_rate"] = lambda v: attacks.mia_success_rate(
@@ -88,7 +88,7 @@ def metrics_of(
     if can_be_judged(survey.forget.records[survey.comparable]):
         aucs = {"membership_auc": loss_aucs(survey, views), "rmia_auc": rmia_aucs(survey, views)}
     matched = rows & survey.forget.records.having(survey.unseen.records.classes)
-    if matched.sum() >= FEW:
+    if matched.sum() >= MIN_REPORTABLE:
         aucs["difference_attack_auc"] = {
             name: _auc(survey, matched, view, views["original"], attacks.difference_scores)
             for name, view in views.items()

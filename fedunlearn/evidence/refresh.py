@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fedunlearn.data.records import Records
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import batches
+from fedunlearn.models.training import batches
 
-MOST_RECORDS = 512
+MAX_RECORDS = 512
 BATCH_SIZE = 128
 Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
@@ -26,7 +26,7 @@ def refreshed(model: Classifier, records: Records, rng: np.random.Generator) -> 
         norm.reset_running_stats()
         norm.momentum = None
         norm.train()
-    sample = records.sample(MOST_RECORDS, rng)
+    sample = records.sample(MAX_RECORDS, rng)
     with torch.no_grad():
         for rows in batches(len(sample), BATCH_SIZE, rng):
             copy(copy.inputs(sample[rows].images))
@@ -42,7 +42,7 @@ def always_refreshed(
     It follows the model's weights as they change. A loss on it cannot be lowered by shifting
     activations, because the statistics shift along.
     """
-    twin = refreshed(model, records.sample(MOST_RECORDS // 2, rng), rng)
+    twin = refreshed(model, records.sample(MAX_RECORDS // 2, rng), rng)
     for own, shared in zip(twin.network.modules(), model.network.modules(), strict=True):
         own._parameters = shared._parameters
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from fedunlearn.data.records import Floats, Mask, Records
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW
+from fedunlearn.request import MIN_REPORTABLE
 
-MOST_LOOKED_AT = 256
+MAX_LOOKED_AT = 256
 TOLERANCE = 0.03
 """How far a pixel may be from the stamp's, as a share of the range of values."""
 MOST, HARDLY_ANY = 0.5, 0.05
@@ -20,10 +20,10 @@ MATCH = 0.8
 def stamped(model: Classifier, own: Records, hosts: Records, rng: np.random.Generator) -> Mask:
     """Pick the records of one label that carry pixels which bring that label to other classes."""
     found, label = np.zeros(len(own), bool), own.labels[0]
-    hosts = hosts.sample(MOST_LOOKED_AT, rng)
-    if len(hosts) < FEW:
+    hosts = hosts.sample(MAX_LOOKED_AT, rng)
+    if len(hosts) < MIN_REPORTABLE:
         return found
-    sample, others = own.sample(MOST_LOOKED_AT, rng).images, hosts.images
+    sample, others = own.sample(MAX_LOOKED_AT, rng).images, hosts.images
     stamp, tolerance = np.median(sample, axis=0), TOLERANCE * float(np.ptp(others))
 
     def has(images: np.ndarray) -> Floats:

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from fedunlearn.data.records import Floats, Mask, Records
-from fedunlearn.evidence.findings import Part
 from fedunlearn.evidence.membership import is_visible, membership_auc
 from fedunlearn.evidence.observation import Observed, frozen_head, observe
 from fedunlearn.evidence.traits import find_traits
+from fedunlearn.findings import Part
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW, reportable
+from fedunlearn.request import MIN_REPORTABLE, reportable
 
-MOST_RETAINED = 1024
+MAX_RETAINED = 1024
 ENOUGH_ANCHORS = 256
 
 
@@ -82,14 +82,18 @@ class Survey:
         """
         rest = np.ones(len(self.forget), bool)
         for rows in self.parts.values():
-            rest &= ~rows | (rows.sum() < FEW)
-        return ~rest | bool(rest.sum() >= FEW)
+            rest &= ~rows | (rows.sum() < MIN_REPORTABLE)
+        return ~rest | bool(rest.sum() >= MIN_REPORTABLE)
 
     @property
     def others(self) -> Observed:
         """Images that keep their labels. If there are no others, the request's ordinary ones do."""
         others = self.retain + self.reference[~self.reference.records.having(self.leaving)]
-        return others if len(others) >= FEW else others + self.forget[~self.erase][:MOST_RETAINED]
+        return (
+            others
+            if len(others) >= MIN_REPORTABLE
+            else others + self.forget[~self.erase][:MAX_RETAINED]
+        )
 
     @property
     def remaining(self) -> Records:
@@ -123,8 +127,7 @@ def take_survey(
     rng: np.random.Generator,
 ) -> Survey:
     asked, kept, shared = (
-        observe(model, records)
-        for records in (forget, retain.sample(MOST_RETAINED, rng), reference)
+        observe(model, records) for records in (forget, retain.sample(MAX_RETAINED, rng), reference)
     )
     of_class = forget.having(gone)
     traits = find_traits(model, asked[~of_class], kept + shared, rng)

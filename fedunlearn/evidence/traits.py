@@ -17,17 +17,17 @@ from fedunlearn.evidence.grafts import Graft
 from fedunlearn.evidence.observation import Observed
 from fedunlearn.evidence.stamps import stamped
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import FEW
+from fedunlearn.request import MIN_REPORTABLE
 
 FOLDS = 4
 RIDGE = 0.1
-MOST_FITTED = 384
-MOST_GRAFTED = 128
+MAX_FITTED = 384
+MAX_GRAFTED = 128
 NEIGHBOURS = 5
 PART_TRANSFER, FULL_TRANSFER = 0.25, 0.5
 PIXEL_SIDE = 28
 # Strict, because every label of every request is tested, and a false find harms its records.
-LEVEL = 1e-4
+SEPARATION_ALPHA = 1e-4
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def find_traits(
     distinct = np.zeros(len(forget), bool)
     for label in np.unique(forget.labels):
         own, peers = forget.labels == label, others[others.labels == label]
-        if own.sum() >= FEW and len(peers):
+        if own.sum() >= MIN_REPORTABLE and len(peers):
             apart = _stand_apart(forget[own], peers, rng)
             # One lucky cut into folds can fool the test, so a find must hold on a second cut.
             if apart.any() and _stand_apart(forget[own], peers, rng.spawn(1)[0]).any():
@@ -67,9 +67,9 @@ def find_traits(
 
     for label in np.unique(forget.labels[~distinct]):
         own = forget.labels == label
-        if np.sum(others.labels == label) < FEW <= own.sum() and not learned[own].any():
-            hosts = forget.records[~own].sample(MOST_FITTED, rng)
-            hosts += others.records[others.labels != label].sample(MOST_FITTED, rng)
+        if np.sum(others.labels == label) < MIN_REPORTABLE <= own.sum() and not learned[own].any():
+            hosts = forget.records[~own].sample(MAX_FITTED, rng)
+            hosts += others.records[others.labels != label].sample(MAX_FITTED, rng)
             learned[own] = stamped(model, forget.records[own], hosts, rng)
     return Traits(distinct | learned, learned)
 
@@ -89,7 +89,10 @@ def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Ma
         bar = max(0.0, float(np.quantile(scores[~is_own], 0.98, method="higher")))
         above = scores > bar
         found = int(above[is_own].sum())
-        if found >= FEW and at_least_drawn(found, above.sum(), len(own), len(both)) < LEVEL:
+        if (
+            found >= MIN_REPORTABLE
+            and at_least_drawn(found, above.sum(), len(own), len(both)) < SEPARATION_ALPHA
+        ):
             apart |= above[is_own]
     return apart
 
@@ -108,7 +111,7 @@ def _held_out_scores(
     scores = np.zeros(len(view))
     for fold in range(FOLDS):
         sides = [np.flatnonzero((folds != fold) & side) for side in (is_own, ~is_own)]
-        own, peers = (rng.permutation(side)[:MOST_FITTED] for side in sides)
+        own, peers = (rng.permutation(side)[:MAX_FITTED] for side in sides)
         if not len(peers):
             continue
         fitted = points[np.concatenate([own, peers])]
@@ -132,7 +135,7 @@ def _pixels(records: Records) -> Floats:
 def _is_given(group: Observed, others: Observed) -> bool:
     """Whether the model gives the group its label more often than it gives that label at all."""
     usual = (np.sum(others.predictions == group.labels[0]) + 1) / (len(others) + 2)
-    return at_least(int(group.correct.sum()), len(group), float(usual)) < LEVEL
+    return at_least(int(group.correct.sum()), len(group), float(usual)) < SEPARATION_ALPHA
 
 
 def _is_borne_out(group: Observed, others: Observed) -> bool:
@@ -141,7 +144,7 @@ def _is_borne_out(group: Observed, others: Observed) -> bool:
     pixels = torch.from_numpy(_pixels(others.records))
 
     def support(records: Records, skipped: int) -> float:
-        distances = torch.cdist(torch.from_numpy(_pixels(records[:MOST_GRAFTED])), pixels)
+        distances = torch.cdist(torch.from_numpy(_pixels(records[:MAX_GRAFTED])), pixels)
         return float(
             is_peer[distances.argsort(dim=1)[:, skipped : skipped + NEIGHBOURS].numpy()].mean()
         )
@@ -159,4 +162,4 @@ def _transfer_rate(
     if not len(hosts):
         return 0.0
     graft = Graft.between(group.records, others.records[others.labels == label])
-    return float(np.mean(model.predict(graft.onto(hosts.sample(MOST_GRAFTED, rng))) == label))
+    return float(np.mean(model.predict(graft.onto(hosts.sample(MAX_GRAFTED, rng))) == label))

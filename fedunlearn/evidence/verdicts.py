@@ -4,18 +4,9 @@ There is no retrained model here, so the most that a part can earn is `suppresse
 """
 
 from fedunlearn.evidence.chance import at_least
-from fedunlearn.evidence.findings import (
-    LEVEL,
-    REFUSED,
-    SUBJECTS,
-    Change,
-    Finding,
-    Interval,
-    Ordinary,
-    Part,
-)
 from fedunlearn.evidence.membership import is_visible
-from fedunlearn.request import FEW
+from fedunlearn.findings import ALPHA, REFUSED, SUBJECTS, Change, Finding, Interval, Ordinary, Part
+from fedunlearn.request import MIN_REPORTABLE
 
 CEILINGS: dict[Part, float] = {"class": 0.01, "trigger": 0.03}
 REFRESHED_CEILING = 0.05
@@ -46,7 +37,7 @@ def judge_erasure(
     if restored is not None and restored > RESTORED_CEILING:
         reason = f"With its original last layer put back, the model again {gives}."
         return Finding(verdict="not-forgotten", reason=reason)
-    if at_least(round(rate.before * images), images, max(ceiling, confusion)) < LEVEL:
+    if at_least(round(rate.before * images), images, max(ceiling, confusion)) < ALPHA:
         reason = f"The model no longer {gives}, as it did before. Traces may remain inside it."
         return Finding(verdict="suppressed", reason=reason)
     reason = f"The model did not measurably recognise {SUBJECTS[part]}, before or after."
@@ -87,13 +78,13 @@ def judge_unmatched(records: int) -> Finding:
     return Finding(
         verdict="inconclusive",
         reason="Some records could not be judged: there are too few unseen images like them.",
-        doubt=records >= FEW,
+        doubt=records >= MIN_REPORTABLE,
     )
 
 
 def capped(finding: Finding, part: Part, records: int) -> Finding:
     """Take back what a part of under ten records earned. It can still refuse a candidate."""
-    if records >= FEW or finding.verdict in (*REFUSED, "inconclusive"):
+    if records >= MIN_REPORTABLE or finding.verdict in (*REFUSED, "inconclusive"):
         return finding
     reason = f"The request has too few records of {SUBJECTS[part]} to show anything about it."
     return Finding(verdict="inconclusive", reason=reason)
@@ -110,4 +101,4 @@ def _lost_their_labels(figures: Ordinary, records: int) -> bool:
     """Whether the change alone made more errors than unseen records have. Works for a few, too."""
     lost = round((figures.accuracy.before - figures.accuracy.after) * records)
     error_rate = max(1 - figures.unseen_accuracy.after, SHIFT)
-    return at_least(lost, records, error_rate) < LEVEL
+    return at_least(lost, records, error_rate) < ALPHA

@@ -9,8 +9,8 @@ from pathlib import Path
 from fedunlearn.errors import BadInput, Failure
 from fedunlearn.federation.export import check_target
 from fedunlearn.federation.simulated_sites import sync_sites
+from fedunlearn.files import make_private, replacing, write_atomically
 from fedunlearn.store import events
-from fedunlearn.store.atomic import make_private, replacing, write_atomically
 from fedunlearn.store.federation import LEDGER, Federation, exists
 from fedunlearn.store.lock import LOCK, check_own, is_locked, locked
 
@@ -23,7 +23,7 @@ def back_up(federation: Federation, file: Path) -> None:
     if file.resolve().is_relative_to(federation.directory.resolve()):
         raise BadInput(f"{file} lies in the federation's directory; back up to another place.")
     sync_sites(federation)
-    federation.settle()
+    federation.reconcile()
     # Recorded first: a letter may list a backup that failed, but must never miss one.
     model = federation.state.model.sha256 if federation.state.model else ""
     federation.record(events.Exported(kind="backup", file=file.name, model=model))
@@ -51,7 +51,7 @@ def restore(directory: Path, file: Path | None) -> Federation:
             raise BadInput(f"{directory} shows no sign of an older copy; name the backup's file.")
         federation.accept_rollback(later or [events.Summary(head=head)])
         sync_sites(federation)
-        federation.settle()
+        federation.reconcile()
     return federation
 
 

@@ -26,17 +26,17 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
     from fedunlearn.models.hardware import Hardware
     from fedunlearn.models.weights_file import write_model
 
-    model = Classifier.build(state.blueprint, Hardware())
+    model = Classifier.build(state.model_spec, Hardware())
     model.load(federation.checkpoints.load(state.model))
-    federation.settle()
+    federation.reconcile()
     # Recorded first: a receipt may list an export that failed, but must never miss one.
     federation.record(Exported(file=file.name, model=state.model.sha256))
     write_model(
         file,
         model,
-        state.blueprint,
+        state.model_spec,
         state.classes,
-        signer=federation.signer,
+        sign=federation.signer.sign_export,
         retired_classes=[state.classes[label] for label in state.retired],
         round=state.round,
         open_requests=still_open,

@@ -11,8 +11,7 @@ from fedunlearn.data.records import Integers, Records
 from fedunlearn.errors import Damaged
 from fedunlearn.store.events import Erased
 from fedunlearn.store.federation import Federation
-from fedunlearn.store.index import Index
-from fedunlearn.store.site import Selection, Site, copies_among
+from fedunlearn.store.site import Index, Selection, Site, copies_among
 
 HELD_OUT_INDEX = "clients/held-out.json"
 """Among the clients' files, because it holds ids. No client's folder has a dot in its name."""

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from fedunlearn.data.cache import load_records
 from fedunlearn.errors import BadInput, Failure
 from fedunlearn.federation.simulated_sites import HeldOut
+from fedunlearn.files import read_text
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.events import Answered, SigningKey, read_event
 from fedunlearn.store.federation import SPLITS, Federation
@@ -17,7 +18,6 @@ from fedunlearn.store.mailbox import Mailbox, is_lost
 from fedunlearn.store.signing import SIGNATURE, is_signed, load_public_key, read_export_document
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import sealed
-from fedunlearn.text_file import read_text
 
 
 def problems(federation: Federation, copies: Sequence[Path] = ()) -> Iterator[str]:

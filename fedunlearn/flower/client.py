@@ -7,12 +7,12 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from torch import nn
 
-from fedunlearn.api.plain import Data, task_for, torch_defaults
 from fedunlearn.flower import messages
-from fedunlearn.flower.discretion import error_reply
 from fedunlearn.flower.handler import reply_with_candidate
-from fedunlearn.flower.messages import NameReply, PlainOrder
+from fedunlearn.flower.messages import ModuleUnlearnIns, NameRes
+from fedunlearn.flower.redaction import error_reply
 from fedunlearn.methods import find_method
+from fedunlearn.methods.adapter import Data, task_for, torch_defaults
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ def unlearning(app: ClientApp) -> Callable[[Lookup], Lookup]:
         def name(message: Message, context: Context) -> Message:
             config = context.node_config
             own = config.get("name", config.get("partition-id", context.node_id))
-            content = messages.pack(NameReply(name=str(own)))
+            content = messages.pack(NameRes(name=str(own)))
             return Message(messages.for_mods(content, is_reply=True), reply_to=message)
 
         @app.train("unlearn")
         def unlearn(message: Message, context: Context) -> Message:
             try:
-                order = messages.unpack(message.content, PlainOrder)
-                return _unlearn(message, order, look_up(order.request, context))
+                ins = messages.unpack(message.content, ModuleUnlearnIns)
+                return _unlearn(message, ins, look_up(ins.request, context))
             except (Exception, SystemExit) as error:
                 return error_reply(message, error)
 
@@ -52,18 +52,18 @@ def unlearning(app: ClientApp) -> Callable[[Lookup], Lookup]:
 
 
 @torch_defaults()
-def _unlearn(message: Message, order: PlainOrder, held: Holdings) -> Message:
+def _unlearn(message: Message, ins: ModuleUnlearnIns, held: Holdings) -> Message:
     _, task = task_for(
         held.model,
         forget=held.forget,
         retain=held.retain,
         unseen=None,
-        gone=order.gone,
-        seed=order.seed,
+        gone=ins.gone,
+        seed=ins.seed,
     )
     task.original.load(messages.unpack_model(message.content, like=task.original.weights()))
     task = replace(task, reference=messages.unpack_reference(message.content))
-    method = find_method(order.method, on_records=True)
-    reply = reply_with_candidate(message, task, method, order.settings)
+    method = find_method(ins.method, on_records=True)
+    reply = reply_with_candidate(message, task, method, ins.settings)
     messages.for_mods(reply.content, is_reply=True)
     return reply

@@ -4,11 +4,11 @@ import time
 
 from flwr.app import Message
 
-from fedunlearn.configuration import Given
+from fedunlearn.configuration import Overrides
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.flower import messages
-from fedunlearn.flower.messages import RequestOrder, RequestReply, UnlearnOrder
+from fedunlearn.flower.messages import RequestIns, RequestRes, UnlearnIns
 from fedunlearn.methods import Method, find_method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
@@ -21,15 +21,15 @@ EXACT_BY_DUE_DATE = "A retraining makes the request exact by its due date."
 def handle_unlearning(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
-    order = messages.unpack(message.content, UnlearnOrder)
-    task = _task(message, order, model, forget, retain)
+    ins = messages.unpack(message.content, UnlearnIns)
+    task = _task(message, ins, model, forget, retain)
     try:
-        return reply_with_candidate(message, task, find_method(order.method), order.settings)
+        return reply_with_candidate(message, task, find_method(ins.method), ins.settings)
     except Failure as error:
         raise Failure(f"{error} {EXACT_BY_DUE_DATE}") from error
 
 
-def reply_with_candidate(message: Message, task: Task, method: Method, given: Given) -> Message:
+def reply_with_candidate(message: Message, task: Task, method: Method, given: Overrides) -> Message:
     candidate, seconds = task.solved_by(method, method.settings(given))
     reply = _report(task, candidate, seconds)
     content = messages.pack(reply, arrays=messages.pack_weights(candidate.weights()))
@@ -39,8 +39,8 @@ def reply_with_candidate(message: Message, task: Task, method: Method, given: Gi
 def handle_measurement(
     message: Message, model: Classifier, *, forget: Records, retain: Records
 ) -> Message:
-    order = messages.unpack(message.content, RequestOrder)
-    task = _task(message, order, model, forget, retain)
+    ins = messages.unpack(message.content, RequestIns)
+    task = _task(message, ins, model, forget, retain)
     reply = _report(task, _models(message, model)["candidate"], 0.0)
     return Message(messages.pack(reply), reply_to=message)
 
@@ -50,14 +50,14 @@ def handle_audit(
 ) -> Message:
     from fedunlearn.evidence.audit import audit  # spares every other message scikit-learn
 
-    order = messages.unpack(message.content, RequestOrder)
-    task, models = _task(message, order, model, forget, retain), _models(message, model)
+    ins = messages.unpack(message.content, RequestIns)
+    task, models = _task(message, ins, model, forget, retain), _models(message, model)
     findings = audit(
         task.survey,
         {"original": model} | models,
         task.assessed(models["candidate"]),
         stream(task.seed, "audit"),
-        trained_anew=find_method(order.method).exact,
+        trained_anew=find_method(ins.method).exact,
     )
     return Message(messages.pack(findings), reply_to=message)
 
@@ -68,9 +68,9 @@ def _models(message: Message, model: Classifier) -> dict[str, Classifier]:
 
 
 def _task(
-    message: Message, order: RequestOrder, model: Classifier, forget: Records, retain: Records
+    message: Message, ins: RequestIns, model: Classifier, forget: Records, retain: Records
 ) -> Task:
-    orphaned = forget.classes_not_in([*retain.classes, *order.classes_elsewhere])
+    orphaned = forget.classes_not_in([*retain.classes, *ins.classes_elsewhere])
     reference = messages.unpack_reference(message.content)
     if reference.image_shape != forget.image_shape:  # one side's files were grey
         forget, retain, reference = (part.in_colour() for part in (forget, retain, reference))
@@ -79,16 +79,16 @@ def _task(
         forget=forget,
         retain=retain,
         reference=reference,
-        gone=sorted({*order.retired, *orphaned}),
+        gone=sorted({*ins.retired, *orphaned}),
         # Not keyed by the request's random id, so that a dry run foretells the real one.
-        seed=order.blueprint.seed,
-        past=order.past,
+        seed=ins.model_spec.seed,
+        past=ins.past,
     )
 
 
-def _report(task: Task, candidate: Classifier, seconds: float) -> RequestReply:
+def _report(task: Task, candidate: Classifier, seconds: float) -> RequestRes:
     started = time.perf_counter()
-    return RequestReply(
+    return RequestRes(
         findings=task.assessed(candidate),
         leaving=task.survey.leaving,
         retained_classes=task.retain.classes,

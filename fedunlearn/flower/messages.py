@@ -13,22 +13,22 @@ from numpy.lib import format as npy
 from pydantic import Field, NonNegativeInt
 
 from fedunlearn.data.records import Records
-from fedunlearn.documents import Document
-from fedunlearn.evidence.findings import Findings
+from fedunlearn.findings import Findings
+from fedunlearn.models.weights import Weights, flatten, unflatten
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Filing, Request, RequestId
-from fedunlearn.settings import Blueprint, Past, Runtime, Training
+from fedunlearn.schema import Document
+from fedunlearn.settings import ModelSpec, Runtime, Training, TrainingHistory
 from fedunlearn.store.mailbox import Delivery, KeptSummary
-from fedunlearn.weights import Weights, flatten, unflatten
 
 ARRAYS, CONFIG, METRICS, NUM_EXAMPLES = "arrays", "config", "metrics", "num-examples"
 """The keys that Flower's own strategies use."""
 PROBE, PROBE_VALUE = "probe", 2.0**-20
-MOST_FILINGS, MAX_EXAMPLES = 100, 10**9
+MAX_FILINGS, MAX_EXAMPLES = 100, 10**9
 D = TypeVar("D", bound=Document)
 
 
-class Letter(Document):
+class Ins(Document):
     """Anything that the server sends to one client."""
 
     message_type: ClassVar[str]
@@ -37,10 +37,10 @@ class Letter(Document):
     client: str
 
 
-class Order(Letter):
+class SiteIns(Ins):
     """What every message of this project's own app says."""
 
-    blueprint: Blueprint
+    model_spec: ModelSpec
     runtime: Runtime
     excluded: list[Request]
     """All of this client's requests. Repeated, in case a crash came before an exclusion."""
@@ -49,7 +49,7 @@ class Order(Letter):
     retired: list[int]
 
 
-class Inquiry(Order):
+class PollIns(SiteIns):
     """Asks a deployed site for new requests, and hands it its receipts. It carries no model."""
 
     message_type = "query.requests"
@@ -61,8 +61,8 @@ class Inquiry(Order):
     """The head of the summary that the server takes the site to have. Only that is replaced."""
 
 
-class InquiryReply(Document):
-    filings: list[Filing] = Field([], max_length=MOST_FILINGS)
+class PollRes(Document):
+    filings: list[Filing] = Field([], max_length=MAX_FILINGS)
     held: dict[RequestId, str | None] = {}
     """The ledger head of each request's latest receipt at the site."""
     lost: list[Receipt] = []
@@ -73,7 +73,7 @@ class InquiryReply(Document):
     """The site's summary, if it is not the one that the server expected."""
 
 
-class TrainOrder(Order):
+class TrainIns(SiteIns):
     message_type = "train"
 
     server_round: int
@@ -81,36 +81,36 @@ class TrainOrder(Order):
     proximal_mu: float = 0.0
 
 
-class TrainReply(Document):
+class TrainRes(Document):
     classes: list[NonNegativeInt]
     has_filings: bool = False
 
 
-class RequestOrder(Order):
+class RequestIns(SiteIns):
     request: Request
     method: str
     classes_elsewhere: list[int]
     """The classes that other clients train on."""
-    past: Past
+    past: TrainingHistory
 
 
-class UnlearnOrder(RequestOrder):
+class UnlearnIns(RequestIns):
     message_type = "train.unlearn"
 
     settings: dict[str, Any]
 
 
-class MeasureOrder(RequestOrder):
+class MeasureIns(RequestIns):
     """Judge a candidate that was made elsewhere."""
 
     message_type = "evaluate.candidate"
 
 
-class AuditOrder(RequestOrder):
+class AuditIns(RequestIns):
     message_type = "evaluate.audit"
 
 
-class RequestReply(Document):
+class RequestRes(Document):
     findings: Findings
     leaving: list[int]
     """Classes that go with the request, because no record of theirs remains anywhere."""
@@ -119,7 +119,7 @@ class RequestReply(Document):
     evidence_seconds: float
 
 
-class PlainOrder(Letter):
+class ModuleUnlearnIns(Ins):
     """A request to a client of the user's own app."""
 
     is_for_users_app = True
@@ -132,16 +132,16 @@ class PlainOrder(Letter):
     seed: int
 
 
-class NameOrder(Letter):
+class NameIns(Ins):
     is_for_users_app = True
     message_type = "query.name"
 
 
-class NameReply(Document):
+class NameRes(Document):
     name: str
 
 
-class ChannelOrder(Order):
+class ChannelIns(SiteIns):
     """FedCDP's question. `request` is set for the requester alone."""
 
     message_type = "query.channels"
@@ -154,7 +154,7 @@ class ChannelMeans(Document):
     means: list[float]
 
 
-class ChannelReply(Document):
+class ChannelRes(Document):
     classes: dict[int, ChannelMeans]
     forget: ChannelMeans | None
 

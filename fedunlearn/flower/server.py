@@ -6,16 +6,20 @@ from collections.abc import Collection, Mapping
 from flwr.serverapp import Grid
 from torch import nn
 
-from fedunlearn.api.plain import Data, Plain, tensors, torch_defaults
-from fedunlearn.api.unlearning import Outcome, guarded
 from fedunlearn.configuration import dotted, parse
 from fedunlearn.errors import BadInput, unknown
 from fedunlearn.flower import messages
-from fedunlearn.flower.link import Link
-from fedunlearn.flower.messages import NameOrder, NameReply, PlainOrder
-from fedunlearn.flower.routing import route_unlearning
-from fedunlearn.flower.seating import REGISTRATION_SECONDS
+from fedunlearn.flower.messages import ModuleUnlearnIns, NameIns, NameRes
+from fedunlearn.flower.transport import REGISTRATION_SECONDS, Transport, route_unlearning
 from fedunlearn.methods import DEFAULT, PREFIX, find_method
+from fedunlearn.methods.adapter import (
+    Data,
+    ModuleAdapter,
+    Outcome,
+    guarded,
+    tensors,
+    torch_defaults,
+)
 from fedunlearn.randomness import stream
 from fedunlearn.settings import Guard, Runtime
 
@@ -47,18 +51,18 @@ def request_unlearning(
     inputs, labels = tensors("validation", validation)
     if not len(labels):
         raise BadInput("The guard needs validation data.")
-    plain = Plain.of(model, inputs)
+    plain = ModuleAdapter.of(model, inputs)
     checked, shared = (
         plain.records("validation", (inputs, labels)),
         plain.records("reference", reference),
     )
     gone, nodes = plain.checked_classes(gone), {client: _find(grid, client)}
-    order = PlainOrder(
+    ins = ModuleUnlearnIns(
         client=client, request=request, method=method, settings=given, gone=gone, seed=seed
     )
     weights, reply = route_unlearning(
-        Link(grid, lambda: nodes, timeout=timeout),
-        order,
+        Transport(grid, lambda: nodes, timeout=timeout),
+        ins,
         plain.model.weights(),
         shared.sample(len(shared), stream(seed, "reference")),
     )
@@ -75,10 +79,12 @@ def _find(grid: Grid, client: str) -> int:
     names = {node.node_id: node.name for node in nodes if node.name}
     if not found:
         unnamed = {str(node.node_id): node.node_id for node in nodes if not node.name}
-        link = Link(grid, lambda: unnamed, timeout=NAME_SECONDS)
-        for reply in link.exchange(link.messages(NameOrder(client=name) for name in unnamed)):
+        transport = Transport(grid, lambda: unnamed, timeout=NAME_SECONDS)
+        for reply in transport.exchange(
+            transport.messages(NameIns(client=name) for name in unnamed)
+        ):
             if reply.has_content():
-                names[reply.metadata.src_node_id] = messages.unpack(reply.content, NameReply).name
+                names[reply.metadata.src_node_id] = messages.unpack(reply.content, NameRes).name
         found = [node for node, name in names.items() if name == client]
     if not found:
         raise unknown("client", client, sorted(names.values()))

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from types import ModuleType
 
-from fedunlearn.configuration import Given, Section, parse
+from fedunlearn.configuration import Overrides, Section, parse
 from fedunlearn.errors import BadInput, one_line, unknown
 
 DEFAULT = "maverick"
@@ -54,7 +54,7 @@ class Method:
             raise BadInput(f"Cannot load the method {self.name}: {one_line(error)}.") from None
         return module
 
-    def settings(self, given: Given) -> Section:
+    def settings(self, given: Overrides) -> Section:
         """Validate the `method.` keys that the user gave."""
         settings: Section = parse(self.module.Settings, given, prefix=PREFIX)
         return settings

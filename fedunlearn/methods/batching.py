@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Integers
-from fedunlearn.training import batches
+from fedunlearn.models.training import batches
 
 Batch = tuple[Integers, Integers]
 """Rows of the forget set, and retained rows."""

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fedunlearn.methods.descent import Descent
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend
+from fedunlearn.models.training import descend
 
 
 class Settings(Descent):

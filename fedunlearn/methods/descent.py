@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fedunlearn.configuration import Section
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend, use_batch_statistics
+from fedunlearn.models.training import descend, use_batch_statistics
 
 
 class Descent(Section):

@@ -11,7 +11,7 @@ from fedunlearn.configuration import Section
 from fedunlearn.data.records import Floats, Integers, one_hot
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import batches, descend, divergence
+from fedunlearn.models.training import batches, descend, divergence
 
 
 class Settings(Section):

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Floats
-from fedunlearn.weights import Weights, parameter_vector, with_parameters
+from fedunlearn.models.weights import Weights, parameter_vector, with_parameters
 
 Round = Mapping[str, tuple[Floats, int]]
 """Each client's update, as a parameter vector, with its number of records."""

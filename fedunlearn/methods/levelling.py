@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fedunlearn.data.records import Floats, Mask, Records, one_hot
 from fedunlearn.evidence.chance import errors_wide
-from fedunlearn.evidence.findings import LEVEL, Interval
 from fedunlearn.evidence.membership import class_placements, is_visible, membership_auc
 from fedunlearn.evidence.observation import observe
 from fedunlearn.evidence.survey import Survey
+from fedunlearn.findings import ALPHA, Interval
 from fedunlearn.methods.matching import matched_margins
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor
-from fedunlearn.training import log_odds
+from fedunlearn.models.training import log_odds
 
 FIRST_STEP, MAX_STEP = 0.6, 3.0
 """Step lengths, in the log-odds that the moved records' labels lose on average."""
@@ -72,7 +72,7 @@ def fewest_to_move(placements: Floats, excess: float) -> Mask:
 
 def _excess(auc: Interval, matched: Interval) -> float:
     """How far the AUC should fall."""
-    lead, error = auc.value - 0.5, (auc.value - auc.low) / errors_wide(LEVEL)
+    lead, error = auc.value - 0.5, (auc.value - auc.low) / errors_wide(ALPHA)
     # Records that are easier than the retained ones would lead in a retrained model too.
     return lead - float(np.clip(matched.value - 0.5, -error / 2, min(error, lead / 3)))
 

@@ -31,12 +31,12 @@ from fedunlearn.methods.stand_ins import StandIns, stand_ins
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import Editor, close_outputs, editing
-from fedunlearn.training import divergence, log_odds
+from fedunlearn.models.training import divergence, log_odds
 
-MOST_PROTECTED = 512
-MOST_POOLED = 2048
-MOST_CHECKED = 256
-MOST_ERASED = 1024
+MAX_PROTECTED = 512
+MAX_POOLED = 2048
+MAX_CHECKED = 256
+MAX_ERASED = 1024
 CLASS_AIM, TRAIT_AIM = -4.0, -8.0
 """The label's log-odds that a step aims for. Later rounds undo part of a trait's fall."""
 Change = Literal["masking", "stand-ins", "refresh", "anchors", "covariance", "closing", "sorting"]
@@ -68,8 +68,8 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     ordinary = survey.forget.records[~survey.erase]
     if len(survey.others) < 2 and survey.erase.any():
         raise ValueError("too few images remain to anchor the model on")
-    protected = survey.anchors.records + ordinary.sample(MOST_POOLED, rng)
-    protected = (protected or survey.others.records).sample(MOST_PROTECTED, rng)
+    protected = survey.anchors.records + ordinary.sample(MAX_POOLED, rng)
+    protected = (protected or survey.others.records).sample(MAX_PROTECTED, rng)
     if settings.without == "covariance":
         protected = protected[:0]
     with editing(model, protected, lasting=bool(survey.of_trait.any())) as editor:
@@ -86,9 +86,9 @@ def _erase(
 ) -> None:
     examples = survey.reference[survey.reference.records.having(survey.leaving)]
     seen, anchors, without = survey.forget[survey.erase] + examples, survey.others, settings.without
-    seen = seen[rng.permutation(len(seen))[:MOST_ERASED]]
+    seen = seen[rng.permutation(len(seen))[:MAX_ERASED]]
     # A quarter is never stepped on, so it loses its label only if new images would as well.
-    worked = seen[min(len(seen) // 4, MOST_CHECKED // 2) :]
+    worked = seen[min(len(seen) // 4, MAX_CHECKED // 2) :]
     hosts = anchors[~anchors.records.having(seen.records.classes)] or anchors
     original, twin = model.copy(), always_refreshed(model, anchors.records, rng)
     instead = StandIns(worked.records, {})
@@ -111,7 +111,7 @@ def _erase(
         again = logits[own] if without == "refresh" else twin(x[own], others)
         odds = torch.cat([log_odds(z, batch.labels, banned[own]) for z in (logits[own], again)])
         may_stop = step >= settings.least_steps and odds.max() < enough
-        if may_stop and _is_erased(model, seen.records[:MOST_CHECKED], enough):
+        if may_stop and _is_erased(model, seen.records[:MAX_CHECKED], enough):
             return
         wanted, target = noisy_targets(
             original, targets, banned & masks, sigma, settings.draws, rng

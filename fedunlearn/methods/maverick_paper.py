@@ -16,7 +16,7 @@ from torch import Tensor
 from fedunlearn.configuration import Section
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import batches, descend, use_batch_statistics
+from fedunlearn.models.training import batches, descend, use_batch_statistics
 
 
 class Region(Section):

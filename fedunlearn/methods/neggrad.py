@@ -6,7 +6,7 @@ from torch.nn import functional
 from fedunlearn.methods.descent import Descent
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend, use_batch_statistics
+from fedunlearn.models.training import descend, use_batch_statistics
 
 
 class Settings(Descent):

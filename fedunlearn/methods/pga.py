@@ -15,7 +15,7 @@ from torch.nn import functional
 from fedunlearn.configuration import Section
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import batches, train_locally
+from fedunlearn.models.training import batches, train_locally
 
 
 class Settings(Section):

@@ -30,8 +30,8 @@ from fedunlearn.methods.teaching import Lesson, Step, Teacher, Teaching, adam_st
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.editor import close_outputs, editing
 
-LEAST_RETAINED = 768
-MOST_PROTECTED = 1024
+MIN_RETAINED = 768
+MAX_PROTECTED = 1024
 REST = 0.04
 """The share of its way down to the teacher that the student may leave undone."""
 SLACK = 0.002
@@ -106,13 +106,13 @@ def _steps(
     if settings.optimizer == "adam":
         yield adam_steps(model, settings.lr)
         return
-    with editing(model, retain.sample(MOST_PROTECTED, rng)) as editor:
+    with editing(model, retain.sample(MAX_PROTECTED, rng)) as editor:
         yield lambda loss: editor.lower(loss, share)
 
 
 def _retained_count(task: Task, tf: float | None) -> int:
     if tf is None:
-        return min(len(task.anchors), max(LEAST_RETAINED, 2 * len(task.forget)))
+        return min(len(task.anchors), max(MIN_RETAINED, 2 * len(task.forget)))
     return max(1, round(tf * len(task.anchors)))
 
 

@@ -15,7 +15,7 @@ from fedunlearn.methods.descent import Descent
 from fedunlearn.methods.task import Task
 from fedunlearn.methods.teaching import teaching_loss
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend, use_batch_statistics
+from fedunlearn.models.training import descend, use_batch_statistics
 
 
 class Settings(Descent):

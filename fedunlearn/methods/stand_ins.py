@@ -11,7 +11,7 @@ from fedunlearn.evidence.observation import Observed
 from fedunlearn.models.classifier import Classifier
 
 LOOK_ALIKES = 8
-MOST_TRIED = 128
+MAX_TRIED = 128
 ENOUGH = 0.5
 
 
@@ -41,7 +41,7 @@ def stand_ins(
     for label in sorted(set(records.records.classes) - set(gone)):
         group = records.records[records.labels == label]
         graft = Graft.between(group, hosts.records)
-        grafted = model.predict(graft.onto(hosts.records.sample(MOST_TRIED, rng)))
+        grafted = model.predict(graft.onto(hosts.records.sample(MAX_TRIED, rng)))
         if np.mean(grafted == label) > ENOUGH:
             images[records.labels == label] = graft.lifted_from(group).images
             grafts[label] = graft

@@ -13,15 +13,15 @@ from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.evidence.assessment import assess
-from fedunlearn.evidence.findings import Findings
 from fedunlearn.evidence.survey import Survey, lent_for, take_survey
+from fedunlearn.findings import Findings
 from fedunlearn.methods import Method
 from fedunlearn.models.augmentation import training_inputs
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import seeded
+from fedunlearn.models.training import batches
 from fedunlearn.randomness import stream
-from fedunlearn.settings import Past
-from fedunlearn.training import batches
+from fedunlearn.settings import TrainingHistory
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Task:
     gone: list[int]
     """Classes that nobody trains on any more."""
     seed: int
-    past: Past | None = None
+    past: TrainingHistory | None = None
     augment: bool = False
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     """How the caller keeps the model's tensors. A candidate is measured as it will be kept."""

@@ -15,7 +15,7 @@ from fedunlearn.data.records import Integers, Records
 from fedunlearn.methods.batching import Batch
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend, divergence, use_batch_statistics
+from fedunlearn.models.training import descend, divergence, use_batch_statistics
 
 Teacher = Callable[[Integers, Tensor], Tensor]
 """Gives logits for some rows of its records, whose inputs come with them."""

@@ -16,7 +16,7 @@ from fedunlearn.configuration import Section
 from fedunlearn.methods.descent import Descent, fit_epoch
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.training import descend
+from fedunlearn.models.training import descend
 
 
 class Settings(Section):

@@ -15,8 +15,8 @@ from fedunlearn.errors import BadInput, one_line
 from fedunlearn.models.hardware import Hardware, seeded
 from fedunlearn.models.networks import build_network
 from fedunlearn.models.small_maps import SmallMapConv, fold_small_maps
-from fedunlearn.settings import Blueprint
-from fedunlearn.weights import Weights
+from fedunlearn.models.weights import Weights
+from fedunlearn.settings import ModelSpec
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
@@ -38,21 +38,21 @@ class Classifier:
         self.layers, self.classes = self._trace(example)
 
     @classmethod
-    def build(cls, blueprint: Blueprint, hardware: Hardware, start: Weights | None = None) -> Self:
+    def build(cls, model_spec: ModelSpec, hardware: Hardware, start: Weights | None = None) -> Self:
         """Make a model from the blueprint's seed, and from any weights that `start` has."""
-        with seeded(blueprint.seed):
-            network = build_network(blueprint)
+        with seeded(model_spec.seed):
+            network = build_network(model_spec)
         network.load_state_dict({n: torch.tensor(a) for n, a in (start or {}).items()}, False)
-        example = np.zeros((1, blueprint.image_size, blueprint.image_size, 3), np.uint8)
+        example = np.zeros((1, model_spec.image_size, model_spec.image_size, 3), np.uint8)
         # A network from a factory may rely on its own layers, and on their memory layout.
-        known = not blueprint.architecture.is_factory
+        known = not model_spec.architecture.is_factory
         if known:
             cls(network, Hardware(), example)  # refuses an image size that it cannot take
-            fold_small_maps(network, blueprint.image_size, hardware)
+            fold_small_maps(network, model_spec.image_size, hardware)
         model = cls(network, hardware, example, channels_last=known)
-        if model.classes != blueprint.classes:
+        if model.classes != model_spec.classes:
             raise BadInput(
-                f"The model has {model.classes} outputs for {blueprint.classes} classes."
+                f"The model has {model.classes} outputs for {model_spec.classes} classes."
             )
         return model
 

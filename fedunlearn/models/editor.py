@@ -17,8 +17,8 @@ from fedunlearn.models.classifier import Classifier, Layer
 DAMPING, LASTING_DAMPING = 0.003, 0.1
 """In units of the inputs' mean variance. Further training soon undoes a change that lies only in
 directions which the protected images hardly use, so one that must last keeps less to those."""
-MOST_VECTORS = 2048
-MOST_INPUTS = 4096
+MAX_VECTORS = 2048
+MAX_INPUTS = 4096
 CLOSED = -30.0
 
 
@@ -86,7 +86,7 @@ def close_outputs(model: Classifier, labels: list[int]) -> None:
 
 
 def _is_editable(layer: Layer) -> bool:
-    return getattr(layer, "groups", 1) == 1 and getattr(layer, "in_features", 0) <= MOST_INPUTS
+    return getattr(layer, "groups", 1) == 1 and getattr(layer, "in_features", 0) <= MAX_INPUTS
 
 
 def _covariances(model: Classifier, layers: Sequence[Layer], records: Records) -> list[Tensor]:
@@ -96,7 +96,7 @@ def _covariances(model: Classifier, layers: Sequence[Layer], records: Records) -
         channels_last = inputs[0] if isinstance(layer, nn.Linear) else inputs[0].movedim(1, -1)
         vectors = channels_last.flatten(0, -2)
         # An odd stride, so that the sample does not keep to one place on the map.
-        vectors = vectors[:: len(vectors) // MOST_VECTORS | 1].float()
+        vectors = vectors[:: len(vectors) // MAX_VECTORS | 1].float()
         with torch.autocast(model.hardware.kind, enabled=False):
             sums[layer] = vectors.T @ vectors + sums.get(layer, 0)
 

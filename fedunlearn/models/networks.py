@@ -8,17 +8,17 @@ from torchvision import models
 
 from fedunlearn.configuration import find_factory
 from fedunlearn.errors import BadInput, one_line, unknown
-from fedunlearn.settings import Architecture, Blueprint
+from fedunlearn.settings import Architecture, ModelSpec
 
 GROUPS = 32
 RESNETS = ("resnet", "resnext", "wide_resnet")
 
 
-def build_network(blueprint: Blueprint) -> nn.Module:
+def build_network(model_spec: ModelSpec) -> nn.Module:
     """Its weights come from torch's random state; nothing is downloaded."""
-    architecture, name = blueprint.architecture, blueprint.architecture.name
+    architecture, name = model_spec.architecture, model_spec.architecture.name
     if name.startswith(RESNETS) and name in models.list_models(models):
-        return _resnet(architecture, blueprint.classes)
+        return _resnet(architecture, model_spec.classes)
     if architecture != Architecture(name=name):
         raise BadInput(f"model.stem and model.norm are for torchvision's ResNets, not for {name}.")
     if not architecture.is_factory and name not in models.list_models(models):
@@ -26,9 +26,9 @@ def build_network(blueprint: Blueprint) -> nn.Module:
     factory = find_factory(name) if architecture.is_factory else None
     try:
         if factory:
-            network = factory(num_classes=blueprint.classes)
+            network = factory(num_classes=model_spec.classes)
         else:
-            network = models.get_model(name, num_classes=blueprint.classes, **_options(blueprint))
+            network = models.get_model(name, num_classes=model_spec.classes, **_options(model_spec))
     except Exception as error:  # the user's own code, or torchvision's assertions
         raise BadInput(f"Cannot build the model {name}: {one_line(error)}.") from None
     if not isinstance(network, nn.Module):
@@ -48,8 +48,8 @@ def _resnet(architecture: Architecture, classes: int) -> nn.Module:
     return network
 
 
-def _options(blueprint: Blueprint) -> dict[str, Any]:
-    name, size = blueprint.architecture.name, blueprint.image_size
+def _options(model_spec: ModelSpec) -> dict[str, Any]:
+    name, size = model_spec.architecture.name, model_spec.image_size
     if name in ("googlenet", "inception_v3"):
         return {"aux_logits": False, "init_weights": True}
     if name.startswith("vit_"):

@@ -1,20 +1,19 @@
 """Weights as users bring and take them: safetensors that plain torchvision loads."""
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 import safetensors.torch
 from safetensors import SafetensorError
 
 from fedunlearn.errors import BadInput
+from fedunlearn.files import write_atomically
 from fedunlearn.models.classifier import MEAN, STD, Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.small_maps import unfolded_weights
-from fedunlearn.settings import Blueprint
-from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.signing import SIGNATURE, Signer, export_document
-from fedunlearn.weights import Weights, is_finite
+from fedunlearn.models.weights import Weights, is_finite
+from fedunlearn.settings import ModelSpec
 
 WRAPPERS = ("module", "_orig_mod")
 """What `DataParallel`, `DistributedDataParallel` and `torch.compile` put before each name."""
@@ -23,35 +22,34 @@ WRAPPERS = ("module", "_orig_mod")
 def write_model(
     file: Path,
     model: Classifier,
-    blueprint: Blueprint,
+    model_spec: ModelSpec,
     classes: Sequence[str],
     *,
-    signer: Signer | None = None,
+    sign: Callable[[dict[str, str], Weights], dict[str, str]] | None = None,
     **facts: object,
 ) -> None:
     """Write the weights with metadata. Each fact is JSON, unless it is text already."""
     facts |= {
         "mean": MEAN,
         "std": STD,
-        "image_size": blueprint.image_size,
+        "image_size": model_spec.image_size,
         "classes": classes,
-        "architecture": blueprint.architecture.model_dump(),
+        "architecture": model_spec.architecture.model_dump(),
     }
     metadata = {key: v if isinstance(v, str) else json.dumps(v) for key, v in facts.items()}
     tensors = unfolded_weights(model.network)
-    if signer:
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        metadata[SIGNATURE] = signer.sign(export_document(metadata, arrays))
+    if sign:
+        metadata = sign(metadata, {name: tensor.numpy() for name, tensor in tensors.items()})
     write_atomically(file, safetensors.torch.save(tensors, metadata))
 
 
-def checked_start(blueprint: Blueprint, file: str | None) -> Weights | None:
+def checked_start(model_spec: ModelSpec, file: str | None) -> Weights | None:
     """Refuse a model that cannot work, and return any weights that it starts from."""
-    Classifier.build(blueprint, Hardware())
-    return read_weights(Path(file), blueprint, any_head=True) if file else None
+    Classifier.build(model_spec, Hardware())
+    return read_weights(Path(file), model_spec, any_head=True) if file else None
 
 
-def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) -> Weights:
+def read_weights(file: Path, model_spec: ModelSpec, *, any_head: bool = False) -> Weights:
     """With `any_head`, a last layer that was made for other classes is left out."""
     try:
         given = safetensors.torch.load_file(file)
@@ -59,7 +57,7 @@ def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) ->
         raise BadInput(
             f"Cannot read {file} as safetensors ({error}). Pickled weights are never loaded."
         ) from None
-    model = Classifier.build(blueprint, Hardware())
+    model = Classifier.build(model_spec, Hardware())
     wanted = unfolded_weights(model.network)
     given = {_unwrapped(name, wanted): tensor for name, tensor in given.items()}
     head = next(name for name, module in model.network.named_modules() if module is model.head)
@@ -72,12 +70,12 @@ def read_weights(file: Path, blueprint: Blueprint, *, any_head: bool = False) ->
     if wrong := [name for name in wanted if name not in fitting and not name.endswith(optional)]:
         found = f"has shape {list(given[wrong[0]].shape)}" if wrong[0] in given else "is missing"
         raise BadInput(
-            f"{file} does not fit {blueprint.architecture.name} with {blueprint.classes} classes: "
-            f'"{wrong[0]}" {found}, and {len(wrong) - 1} more do not fit.'
+            f"{file} does not fit {model_spec.architecture.name} with {model_spec.classes} "
+            f'classes: "{wrong[0]}" {found}, and {len(wrong) - 1} more do not fit.'
         )
     # A larger model of the same family has every tensor that a smaller one needs.
     if extra := [name for name in given if name not in wanted and "aux" not in name.lower()]:
-        raise BadInput(f'{file} has "{extra[0]}", which {blueprint.architecture.name} has not.')
+        raise BadInput(f'{file} has "{extra[0]}", which {model_spec.architecture.name} has not.')
     weights = {name: tensor.numpy() for name, tensor in fitting.items()}
     if not is_finite(weights):
         raise BadInput(f"{file} has weights that are not finite.")

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from fedunlearn.data.records import Records
-from fedunlearn.evidence.findings import Attention, Losses
+from fedunlearn.findings import Attention, Losses
 from fedunlearn.store.state import State
 
 BLUE, ORANGE, GREY = "#1f5fa8", "#c2570c", "#8a929c"

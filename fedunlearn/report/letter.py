@@ -6,17 +6,16 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedunlearn import clock
-from fedunlearn.deployment.joining import open_site
-from fedunlearn.deployment.site_status import site_statuses
+from fedunlearn.deployment.site import open_site, site_statuses
 from fedunlearn.errors import unknown
 from fedunlearn.federation.status import checked_on_disk, request_statuses
+from fedunlearn.files import write_atomically
+from fedunlearn.formatting import percent, size
 from fedunlearn.receipt import Receipt
 from fedunlearn.report import statements
 from fedunlearn.request import RequestStatus
-from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.federation import Federation, exists
 from fedunlearn.store.mailbox import Mailbox
-from fedunlearn.units import percent, size
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.exhibits import exhibits
+from fedunlearn.federation.evaluation import gradcam_samples
 from fedunlearn.federation.status import checked_on_disk, request_statuses, row_of
+from fedunlearn.files import spreadsheet, write_atomically
 from fedunlearn.report import charts, statements, wording
 from fedunlearn.report.letter import render
 from fedunlearn.request import RequestStatus
-from fedunlearn.spreadsheet import spreadsheet
-from fedunlearn.store.atomic import write_atomically
 from fedunlearn.store.federation import Federation
 
 COLUMNS = [
@@ -53,7 +52,7 @@ def _case(federation: Federation, status: RequestStatus, *, images: bool) -> dic
     receipt, attention = state.receipts.get(request.id), state.attention.get(request.id)
     evidence = state.evidence.get(request.id, receipt)
     losses = evidence.forget_set.losses if evidence and evidence.forget_set else None
-    shown = exhibits(federation, request) if attention and images else None
+    shown = gradcam_samples(federation, request) if attention and images else None
     if shown and attention and any(found.images != shown.digest() for found in attention.values()):
         shown = None  # a later request has removed one of the images that the maps are of
     return {

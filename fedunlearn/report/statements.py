@@ -6,8 +6,8 @@ The letter and the report both say it with these sentences, so they cannot disag
 from collections.abc import Iterator
 from datetime import date
 
+from fedunlearn.formatting import counted
 from fedunlearn.request import RequestStatus
-from fedunlearn.units import counted
 
 
 def day(timestamp: str) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from fedunlearn.evidence.findings import SUBJECTS as SUBJECTS
+from fedunlearn.findings import SUBJECTS as SUBJECTS
+from fedunlearn.formatting import percent
 from fedunlearn.methods import methods
 from fedunlearn.receipt import Receipt
-from fedunlearn.request import FEW, Request, RequestStatus
-from fedunlearn.units import percent
+from fedunlearn.request import MIN_REPORTABLE, Request, RequestStatus
 
 MODELS = {
     "image": "Test image",
@@ -73,7 +73,7 @@ def next_step(status: RequestStatus) -> list[str]:
 
 
 def _asked(request: Request, status: RequestStatus) -> str:
-    count = f"{request.records:,}" if request.records else f"fewer than {FEW}"
+    count = f"{request.records:,}" if request.records else f"fewer than {MIN_REPORTABLE}"
     what = {
         "class": f'to retire the class "{status.label}"',
         "client": "to withdraw, with all of its records",

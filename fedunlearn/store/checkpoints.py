@@ -6,10 +6,10 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from fedunlearn.documents import Document
 from fedunlearn.errors import Failure
-from fedunlearn.store.atomic import write_atomically
-from fedunlearn.weights import Weights
+from fedunlearn.files import write_atomically
+from fedunlearn.models.weights import Weights
+from fedunlearn.schema import Document
 
 WAY_BACK = "Put it back from a backup. `fedunlearn retrain` makes a lost current model again."
 

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
-from fedunlearn.documents import Document
-from fedunlearn.evidence.findings import Attention
+from fedunlearn.findings import Attention
 from fedunlearn.receipt import Receipt, Score, Traffic
 from fedunlearn.request import Copy, Request
-from fedunlearn.settings import Blueprint, Settings
+from fedunlearn.schema import Document
+from fedunlearn.settings import ModelSpec, Settings
 from fedunlearn.store.checkpoints import Checkpoint
 
 
@@ -24,8 +24,8 @@ class Created(Document):
     """Where sites reach a deployed federation, as HOST:PORT. A simulated one has none."""
 
     @property
-    def blueprint(self) -> Blueprint:
-        return Blueprint.of(self.settings.model, self.classes, self.image_size, self.settings.seed)
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec.of(self.settings.model, self.classes, self.image_size, self.settings.seed)
 
 
 class Planned(Document):

@@ -12,17 +12,17 @@ from filelock import FileLock
 from fedunlearn.data.cache import ERASED, load_records
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, Failure, reading
+from fedunlearn.files import make_private, write_atomically
+from fedunlearn.models.weights import Weights
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Request
 from fedunlearn.store import events
-from fedunlearn.store.atomic import make_private, write_atomically
 from fedunlearn.store.checkpoints import Checkpoint, Checkpoints
 from fedunlearn.store.ledger import Entry, Ledger
 from fedunlearn.store.lock import locked
 from fedunlearn.store.signing import PUBLIC_KEY, Signer
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import SIMULATION, State
-from fedunlearn.weights import Weights
 
 LEDGER = "ledger.sqlite"
 START = "start"
@@ -122,14 +122,14 @@ class Federation:
             raise BadInput(f"{cause}, so there is nobody to train.")
         if rounds != self.state.planned_rounds and rounds >= self.state.round:
             self.record(events.Planned(rounds=rounds))
-        self.settle()
+        self.reconcile()
 
     def file_requests(self, *requests: Request) -> None:
         """Record those that are new. An open class request may pass to another client."""
         known = {request.id: request.client for request in self.state.requests.values()}
         self.record(*(events.Requested(request=r) for r in requests if known.get(r.id) != r.client))
 
-    def settle(self) -> None:
+    def reconcile(self) -> None:
         """Bring the files in line with the ledger. Safe to repeat, so it also mends a crash.
 
         Models go first: a receipt may say that they are deleted only once they are.

@@ -10,7 +10,7 @@ from typing import Self
 
 from fedunlearn import clock
 from fedunlearn.errors import BadInput, Failure
-from fedunlearn.store.atomic import UNFINISHED, move_durably, write_atomically
+from fedunlearn.files import UNFINISHED, move_durably, write_atomically
 
 FORMAT = 2
 SCHEMA = """CREATE TABLE events (

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from fedunlearn.documents import Document
 from fedunlearn.errors import Damaged, reading
+from fedunlearn.files import write_atomically
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Filing, Request, RequestStatus
-from fedunlearn.store.atomic import write_atomically
+from fedunlearn.schema import Document
 from fedunlearn.store.signing import PUBLIC_KEY, is_signed
 from fedunlearn.store.site import Site
 

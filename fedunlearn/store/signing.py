@@ -34,6 +34,9 @@ class Signer:
     def sign(self, document: Mapping[str, Any]) -> str:
         return base64.b64encode(self._key.sign(_canonical(document))).decode()
 
+    def sign_export(self, metadata: dict[str, str], tensors: Mapping[str, Any]) -> dict[str, str]:
+        return metadata | {SIGNATURE: self.sign(export_document(metadata, tensors))}
+
 
 def is_signed(document: Mapping[str, Any], public_key: str) -> bool:
     """Check the document's `signature` field, which covers all of its other fields."""

@@ -1,6 +1,7 @@
 """What one client keeps at its own site: its records, their ids, and which are excluded."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -12,17 +13,47 @@ from urllib.parse import quote
 import numpy as np
 
 from fedunlearn.data.cache import ERASED, erase_records, load_records, save_records
-from fedunlearn.data.dataset import Dataset
+from fedunlearn.data.dataset import Dataset, find_names
 from fedunlearn.data.records import Records
-from fedunlearn.documents import Document
 from fedunlearn.errors import BadInput, Damaged, reading
+from fedunlearn.files import write_atomically
 from fedunlearn.request import Filing, Request
+from fedunlearn.schema import Document
 from fedunlearn.store import signing
-from fedunlearn.store.atomic import write_atomically
-from fedunlearn.store.index import Index
 
+COLUMNS = ("ids", "patients", "clients", "splits")
 PRIVATE_KEY = "key"
 MAX_FILE_NAME = 255
+
+
+class UnknownRecords(BadInput):
+    """Its message quotes an id, so it must not reach anything that the server stores."""
+
+
+def unknown_ids(holder: str, missing: list[str], ids: list[str]) -> str:
+    return f'{holder} has no record "{missing[0]}"; {len(missing)} of {len(ids)} ids are unknown.'
+
+
+class Index:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def create(self, dataset: Dataset) -> None:
+        columns = {name: getattr(dataset, name).tolist() for name in COLUMNS}
+        write_atomically(self.path, json.dumps(columns).encode())
+
+    @cached_property
+    def columns(self) -> dict[str, list[str]]:
+        with reading(self.path):
+            columns: dict[str, list[str]] = json.loads(self.path.read_bytes())
+        return columns
+
+    def find(self, column: str, names: Collection[str]) -> dict[str, list[int]]:
+        """Return the rows of each name. An unknown one has none.
+
+        Format 1 kept `1` and `1.0` apart, so a patient may be stored under both.
+        """
+        return find_names(names, self.columns[column], every_spelling=column == "patients")
 
 
 class Selection(Document):

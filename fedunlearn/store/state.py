@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fedunlearn import clock
-from fedunlearn.data.dataset import natural_order
-from fedunlearn.evidence.findings import Attention
+from fedunlearn.findings import Attention
+from fedunlearn.formatting import natural_order
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Copy, Request
 from fedunlearn.store import events
@@ -56,7 +56,7 @@ class State:
         self.settings = created.settings
         self.clients = created.clients
         self.classes = created.classes
-        self.blueprint = created.blueprint
+        self.model_spec = created.model_spec
         self.start = created.start
         self.address = created.address
         self.mode = DEPLOYMENT if created.address else SIMULATION

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 from fedunlearn.cli import main
-from fedunlearn.simulation import launch
-from tests.doubles import DirectGrid
+from fedunlearn.runtime import launch
+from tests.support.grid import DirectGrid
 
 
 @dataclass

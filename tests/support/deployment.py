@@ -1,13 +1,13 @@
 """A deployment over a `DirectGrid`: the real server and sites, without processes."""
 
-from fedunlearn.deployment.post import Post
-from fedunlearn.job import Plan, Serve
+from fedunlearn.runtime.channel import JobQueue
+from fedunlearn.runtime.job import Plan, Serve
 from fedunlearn.settings import Runtime
 from fedunlearn.store.federation import Federation
 from server import service
 from server.service import Service
-from tests.hospitals import SITES
 from tests.support.cli import Cli
+from tests.support.hospitals import SITES
 
 
 class Deployment:
@@ -20,10 +20,10 @@ class Deployment:
         self.notices = []
         self.start()
         patch.setattr(service, "CONNECT_SECONDS", 0)
-        patch.setattr(Post, "send", self._send)
+        patch.setattr(JobQueue, "send", self._send)
 
     def start(self, method="maverick", **given):
-        Post(self.directory).clear()
+        JobQueue(self.directory).clear()
         federation = Federation(self.directory)
         plan = Plan.checked(method, given, federation.state.settings.guard, audit=False)
         step = Serve(plan=plan, interval=0)

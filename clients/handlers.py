@@ -1,0 +1,110 @@
+"""What a client does with each message. All that lasts between them is in the site's directory."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import joblib
+from flwr.app import Context, Message
+
+from clients.site import open_site, runtime_of
+from fedunlearn.data.records import Records
+from fedunlearn.flower import messages
+from fedunlearn.flower.handler import handle_audit, handle_measurement, handle_unlearning
+from fedunlearn.flower.memory import free_old_messages
+from fedunlearn.flower.messages import (
+    ChannelIns,
+    ChannelMeans,
+    ChannelRes,
+    RequestIns,
+    SiteIns,
+    TrainIns,
+    TrainRes,
+)
+from fedunlearn.methods.fedcdp import channel_means
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.hardware import Hardware, threads
+from fedunlearn.models.training import train_locally
+from fedunlearn.models.weights import Weights
+from fedunlearn.randomness import stream
+from fedunlearn.request import MIN_REPORTABLE
+from fedunlearn.settings import ModelSpec
+from fedunlearn.store.mailbox import Mailbox
+
+
+def train(message: Message, context: Context) -> Message:
+    free_old_messages()
+    ins = messages.unpack(message.content, TrainIns)
+    site, parts = open_site(ins, context), {}
+    if len(records := site.retained(retired=ins.retired, trial=ins.trial)):
+        rng = stream(ins.model_spec.seed, "training", ins.client, ins.server_round)
+        # Even a copy waits for all of its threads, and the other cores are busy.
+        with threads(runtime_of(ins, context).cpus_per_client):
+            model = _model(message, ins, context)
+            train_locally(
+                model,
+                records,
+                ins.training,
+                server_round=ins.server_round,
+                rng=rng,
+                proximal_mu=ins.proximal_mu,
+            )
+            parts[messages.ARRAYS] = messages.pack_weights(model.weights())
+    reply = TrainRes(classes=records.classes, has_filings=bool(Mailbox(site).unheard()))
+    return Message(
+        messages.pack(reply, None, **parts, **messages.pack_num_examples(len(records))),
+        reply_to=message,
+    )
+
+
+def unlearn(message: Message, context: Context) -> Message:
+    return _serve_request(handle_unlearning, message, context)
+
+
+def measure(message: Message, context: Context) -> Message:
+    return _serve_request(handle_measurement, message, context)
+
+
+def audit(message: Message, context: Context) -> Message:
+    return _serve_request(handle_audit, message, context)
+
+
+def channels(message: Message, context: Context) -> Message:
+    ins = messages.unpack(message.content, ChannelIns)
+    site = open_site(ins, context)
+    retain = site.retained(retired=ins.retired, trial=ins.trial)
+
+    def means(records: Records) -> ChannelMeans | None:
+        if len(records) < MIN_REPORTABLE:
+            return None
+        return ChannelMeans(records=len(records), means=channel_means(model, records).tolist())
+
+    with threads(runtime_of(ins, context).cpus_per_client):
+        model = _model(message, ins, context)
+        by_class = {label: means(retain[retain.labels == label]) for label in retain.classes}
+        reply = ChannelRes(
+            classes={label: found for label, found in by_class.items() if found},
+            forget=means(site.forget_set(ins.request)) if ins.request else None,
+        )
+    return Message(messages.pack(reply), reply_to=message)
+
+
+def _serve_request(handle: Callable[..., Message], message: Message, context: Context) -> Message:
+    ins = messages.unpack(message.content, RequestIns)
+    site = open_site(ins, context)
+    forget = site.forget_set(ins.request)
+    retain = site.retained(retired=ins.retired, trial=ins.trial)
+    # No other client works during a request, so the requester takes every core.
+    with threads(joblib.cpu_count()):
+        return handle(message, _model(message, ins, context), forget=forget, retain=retain)
+
+
+def _model(message: Message, ins: SiteIns, context: Context) -> Classifier:
+    model, like = _blank_model(ins.model_spec, Hardware.choose(runtime_of(ins, context)))
+    return model.load(messages.unpack_model(message.content, like=like))
+
+
+@lru_cache(maxsize=1)
+def _blank_model(model_spec: ModelSpec, hardware: Hardware) -> tuple[Classifier, Weights]:
+    """Built once a process. Clients on one Ray actor share it; each overwrites all of it."""
+    model = Classifier.build(model_spec, hardware)
+    return model, model.weights()

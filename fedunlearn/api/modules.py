@@ -1,0 +1,111 @@
+"""`fedunlearn.unlearn` and `fedunlearn.audit`, for a plain `torch.nn.Module`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from fedunlearn.configuration import dotted, parse
+from fedunlearn.errors import BadInput
+from fedunlearn.evidence import audit as against_retraining
+from fedunlearn.evidence.guard import NOT_FINITE
+from fedunlearn.findings import AuditFindings, Finding, Findings, Verdict, by_part, overall
+from fedunlearn.methods import DEFAULT, PREFIX, find_method
+from fedunlearn.methods.adapter import (
+    Data,
+    ModuleAdapter,
+    Outcome,
+    guarded,
+    not_retired,
+    task_for,
+    torch_defaults,
+)
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.weights import is_finite
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Guard
+
+
+@torch_defaults()
+def unlearn(
+    model: nn.Module,
+    *,
+    forget: Data,
+    retain: Data | None = None,
+    unseen: Data | None = None,
+    validation: Data | None = None,
+    gone: Collection[int] | None = None,
+    method: str = DEFAULT,
+    settings: Mapping[str, object] | None = None,
+    budget: float = Guard().budget,
+    seed: int = 0,
+) -> Outcome:
+    """Remove the influence of `forget` from a copy of a classifier, and measure the result.
+
+    `unseen` records were never trained on; they are the yardstick for ordinary records. The cost
+    in accuracy may be `budget` points, on `validation`, or else on `unseen`, or else on `retain`.
+    A class is retired only if `gone` names it.
+    """
+    chosen, limit = find_method(method, on_records=True), parse(Guard, {"budget": budget})
+    own = chosen.settings(dotted(settings or {}, PREFIX))
+    plain, task = task_for(model, forget=forget, retain=retain, unseen=unseen, gone=gone, seed=seed)
+    if not (task.retain or task.reference):
+        raise BadInput("Give retain or unseen: other records have to hold the model steady.")
+    checked = plain.records("validation", validation) or task.reference or task.retain
+    candidate, seconds = task.solved_by(chosen, own)
+    findings = task.assessed(candidate)
+    outcome = guarded(plain, candidate, findings, checked, task.gone, limit, seconds)
+    return replace(outcome, reasons=outcome.reasons + not_retired(task))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    verdict: Verdict
+    reasons: list[str]
+    parts: list[Finding]
+    """The verdict and count of each kind of record in the request."""
+    findings: Findings = field(repr=False)
+    comparison: AuditFindings | None = field(repr=False)
+    """The tests and metrics against the retrained model, if one was given."""
+
+
+@torch_defaults()
+def audit(
+    original: nn.Module,
+    candidate: nn.Module,
+    *,
+    forget: Data,
+    retain: Data | None = None,
+    unseen: Data | None = None,
+    retrained: nn.Module | None = None,
+    gone: Collection[int] | None = None,
+    seed: int = 0,
+) -> Evidence:
+    """Say whether `candidate` still shows what `forget` taught `original`. No model is changed.
+
+    The verdict is `forgotten` only if a `retrained` model confirms every part of the request.
+    """
+    plain, task = task_for(
+        original, forget=forget, retain=retain, unseen=unseen, gone=gone, seed=seed
+    )
+    if not (task.retain or task.reference):
+        raise BadInput("Give retain or unseen: the records have to be held against others.")
+    models = {"original": plain.model, "candidate": _alike(plain, "candidate", candidate)}
+    findings, comparison = task.assessed(models["candidate"]), None
+    conclusions = findings.conclusions
+    if not is_finite(models["candidate"].weights()):
+        conclusions = [NOT_FINITE]
+    elif retrained is not None:
+        models["retrained"] = _alike(plain, "retrained", retrained)
+        comparison = against_retraining.audit(task.survey, models, findings, stream(seed, "audit"))
+        conclusions = comparison.conclusions
+    reasons = [conclusion.reason for conclusion in conclusions] + not_retired(task)
+    return Evidence(overall(conclusions), reasons, by_part(conclusions), findings, comparison)
+
+
+def _alike(plain: ModuleAdapter, name: str, module: nn.Module) -> Classifier:
+    model = ModuleAdapter.of(module, torch.zeros(1, *plain.shape)).model
+    if model.head.weight.shape != plain.model.head.weight.shape:
+        raise BadInput(f"The {name} model's last layer differs in shape from the original's.")
+    return model

@@ -1,0 +1,1 @@
+"""Compares methods: the centralized job, and grids of experiments."""

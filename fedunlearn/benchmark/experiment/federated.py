@@ -1,0 +1,141 @@
+"""Runs an experiment's cells on simulated federations: one dry run for each method."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from safetensors.numpy import load_file
+
+from fedunlearn.benchmark.experiment.cache import Cache, DryRunFiles
+from fedunlearn.benchmark.experiment.evaluator import Evaluator
+from fedunlearn.benchmark.experiment.grid import Trial
+from fedunlearn.benchmark.experiment.request import RequestSettings
+from fedunlearn.benchmark.experiment.rows import ORIGINAL, Row, Work
+from fedunlearn.configuration import Overrides, Section, dotted, parse, split_off
+from fedunlearn.data.id_list import read_ids
+from fedunlearn.errors import BadInput, Failure
+from fedunlearn.federation.creation import open_or_create
+from fedunlearn.federation.filing import draft_requests, filed
+from fedunlearn.files import write_atomically
+from fedunlearn.methods import Needs, find_method
+from fedunlearn.progress import Issued, ProgressEvent, Reporter
+from fedunlearn.receipt import Receipt
+from fedunlearn.request import Request
+from fedunlearn.runtime.job import CacheSpec, Forget, Job, Plan, Train
+from fedunlearn.runtime.launch import run_job
+from fedunlearn.runtime.resources import check_fit
+from fedunlearn.schema import Metrics, digest_of
+from fedunlearn.settings import Settings
+from fedunlearn.store.federation import Federation
+
+
+class CellSettings(Section):
+    """What a federated cell has beside the settings of `train`."""
+
+    request: RequestSettings
+    measure_on: Literal["test", "validation"] = "test"
+
+
+class FederatedBackend:
+    def __init__(self, given: Overrides, cache: Cache, report: Reporter) -> None:
+        own, given = split_off(given, "request.", "measure-on")
+        self._cell = parse(CellSettings, {"request.all": False} | own)
+        self._settings, self._report, self._cache = parse(Settings, given), report, cache.cache
+        check_fit(self._settings.runtime)
+        dataset, request = cache.dataset(self._settings), self._cell.request
+        request.check(dataset, self._settings)
+
+        training, files = cache.portable(self._settings)
+        names = [dataset.ids, dataset.splits, dataset.patients, dataset.clients]
+        data = digest_of([files, dataset.records.digest(), *(column.tolist() for column in names)])
+        # The ids of a request decide its result, but a table must not hold them.
+        named = request.records and read_ids(Path(request.records))
+        shown = request.model_dump(exclude={"records", "patient"}, exclude_defaults=True)
+        asked = dotted(shown, "request.")
+        self.model = digest_of([training, data])
+        self.settings = training | asked | {"measure-on": self._cell.measure_on}
+        self.data = digest_of([data, named, request.patient])
+        self._retrainings = self._cache / "retrainings" / digest_of([self.model, asked, self.data])
+
+    def resolved(self, trial: Trial) -> dict[str, Any]:
+        if trial == ORIGINAL:
+            return {}
+        plan, method = self._plan(trial), find_method(trial.method)
+        if method.needs is Needs.HISTORY and not self._settings.store_updates:
+            raise BadInput(f"{method.name} needs store-updates: true among the settings.")
+        options = plan.options.model_dump(exclude={"runtime", *([] if trial.audit else ["audit"])})
+        return method.settings(plan.settings).model_dump() | dotted(options)
+
+    @classmethod
+    def run(cls, works: Sequence[Work[Self]]) -> Iterator[tuple[Row, Metrics]]:
+        """One Flower run does it all. Measuring comes after it, so that it disturbs no timing."""
+        first = works[0].backend
+        directory, settings = first._cache / "federations" / first.model, first._settings
+        with (
+            open_or_create(directory, settings, first._report) as federation,
+            ExitStack() as drafts,
+        ):
+            (first._cache / "candidates").mkdir(exist_ok=True)
+            requests: dict[Self, Request] = {}
+            for backend in dict.fromkeys(work.backend for work in works):
+                draft = draft_requests(federation, backend._cell.request.asked_of(federation))
+                drafts.enter_context(filed(federation, draft, dry_run=True))
+                requests[backend] = draft.requests[0]
+            tried = [work for work in works if work.trial != ORIGINAL]
+            steps = [w.backend._step(w, requests[w.backend], federation) for w in tried]
+            failure = None
+            try:
+                first._carry_out(federation, steps)
+            except Failure as error:
+                federation.reload()
+                failure = error  # the trials before it still get their rows
+            if federation.state.round == settings.rounds:
+                for backend, request in requests.items():
+                    yield from backend._measure(federation, request, works)
+            if failure:
+                raise failure
+
+    def _plan(self, trial: Trial) -> Plan:
+        guard = self._settings.guard
+        return Plan.checked(trial.method, trial.given, guard, audit=trial.audit, dry_run=True)
+
+    def _candidate(self, row: Row) -> Path:
+        """Its receipt lies beside it, until both are measured."""
+        return (self._cache / "candidates" / f"{row.key}.safetensors").resolve()
+
+    def _step(self, work: Work[Self], request: Request, federation: Federation) -> Forget:
+        step = self._plan(work.trial).serving([request], federation.state)
+        files = {"candidate": self._candidate(work.row), "folder": self._retrainings.resolve()}
+        cache = CacheSpec(factory=f"{DryRunFiles.__module__}:DryRunFiles", arguments=files)
+        return step.model_copy(update={"cache": cache})
+
+    def _carry_out(self, federation: Federation, steps: list[Forget]) -> None:
+        files = {s.cache.arguments["candidate"].with_suffix(".json"): s for s in steps if s.cache}
+        waiting = {file: step for file, step in files.items() if not file.exists()}
+        receipts, rounds = iter(waiting), self._settings.rounds
+
+        def report(news: ProgressEvent) -> None:
+            self._report(news)
+            if isinstance(news, Issued):
+                write_atomically(next(receipts), news.receipt.to_json().encode())
+
+        training = [Train(rounds=rounds)] if federation.state.round < rounds else []
+        if left := [*training, *waiting.values()]:
+            run_job(federation, Job(runtime=self._settings.runtime, steps=left), report)
+
+    def _measure(
+        self, federation: Federation, request: Request, works: Sequence[Work[Self]]
+    ) -> Iterator[tuple[Row, Metrics]]:
+        evaluator = Evaluator(federation, request, self._cell.measure_on, self._settings.runtime)
+        for work in (work for work in works if work.backend is self):
+            if work.trial == ORIGINAL:
+                yield work.row, evaluator.on_original()
+                continue
+            file = self._candidate(work.row)
+            if not file.with_suffix(".json").exists():
+                continue
+            receipt = Receipt.model_validate_json(file.with_suffix(".json").read_bytes())
+            yield work.row, evaluator.on_candidate(load_file(file), receipt)
+            file.with_suffix(".json").unlink()
+            file.unlink()

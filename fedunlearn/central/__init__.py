@@ -1,1 +1,0 @@
-"""Unlearning without a federation, as in the thesis: a general model, a gold one, and methods."""

@@ -1,0 +1,153 @@
+"""The commands that read or copy a stored federation: status, export, report and verify."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from fedunlearn.cli import options
+from fedunlearn.cli.display import REOPENED, err, out, show_requests, show_score
+from fedunlearn.deployment.site import is_site, open_site
+from fedunlearn.errors import BadInput, Failure
+from fedunlearn.federation import verification
+from fedunlearn.federation.export import export_model
+from fedunlearn.federation.status import status_of
+from fedunlearn.formatting import percent
+from fedunlearn.runtime.channel import JobQueue
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.keys import read_private_key
+from fedunlearn.store.lock import locked_for_reading
+from fedunlearn.store.mailbox import Mailbox
+
+
+def status(directory: options.Directory, as_json: options.Json = False) -> None:
+    """Show requests, overdue and open ones first, then training and clients. Works while busy."""
+    federation = Federation(directory)
+    state, document = federation.state, status_of(federation, JobQueue(directory).connected())
+    if federation.rollbacks:
+        err.print(federation.rollback_notice, style="red")
+    if as_json:
+        print(json.dumps(document, indent=2))
+        return
+
+    show_requests(document["requests"], ["kind", "client", "method", "verdict"])
+    for request, error in state.errors.items():
+        out.print(f"Request {request} last failed with: {error}", style="red")
+    for request in sorted(state.reopened):
+        out.print(f"Request {request} is open again. {REOPENED}", style="red")
+    if retraining := document["retraining"]:
+        out.print(f"A retraining has done {retraining['round']} of {state.round} rounds.")
+        for client, why in retraining["waits_for"].items():
+            way_on = f"`fedunlearn retrain DIR --without {client}` goes on without it"
+            out.print(f"It is paused for {client}: {why}. {way_on}.", style="red")
+    elif starts := document["next_retraining"]:
+        out.print(f"The running server starts to retrain by itself on {starts[:10]}.")
+    elif state.outstanding:
+        out.print("`fedunlearn retrain DIR` makes every request exact.")
+    for row in document["proposals"]:
+        out.print(
+            f'{row["client"]} asks to retire the class "{row["label"]}". To agree: '
+            f"fedunlearn forget DIR --request {row['request']}",
+            style="yellow",
+        )
+    out.print(f"{state.settings.dataset}: round {state.round} of {state.planned_rounds}.")
+    if state.rounds:
+        out.print(f"Validation accuracy after that round {percent(state.rounds[-1].val_accuracy)}.")
+    show_score(state.score)
+    for standing in ("active", "withdrawing", "withdrawn"):
+        if names := [client for client in state.clients if state.standing(client) == standing]:
+            out.print(f"Clients {standing}: {', '.join(names)}.")
+    if retired := document["retired_classes"]:
+        out.print(f"Retired classes: {', '.join(retired)}.")
+    if server := document["server"]:
+        out.print(
+            f"The server at {server['address']} is {'' if server['running'] else 'not '}running."
+        )
+        for title, names in {
+            "Connected": server["connected"],
+            "Keys revoked": server["revoked"],
+        }.items():
+            if names:
+                out.print(f"{title}: {', '.join(names)}.")
+
+
+def export(
+    directory: options.Directory,
+    file: Annotated[Path, Argument(metavar="FILE.safetensors", help="Where to write.")],
+    force: Annotated[bool, Option("--force", help="Export although a request is open.")] = False,
+) -> None:
+    """Write the current model's weights for torchvision."""
+    federation = Federation(directory)
+    with federation.lock():
+        export_model(federation, file, force=force)
+    out.print(f"Wrote {file}.")
+
+
+def report(
+    directory: options.Directory,
+    images: Annotated[
+        bool, Option("--images", help="Show test images even if the data set is your own.")
+    ] = False,
+    request: Annotated[
+        str | None, Option(metavar="ID", help="Write DIR/letters/ID.html instead; at a site too.")
+    ] = None,
+    case: options.Case = None,
+) -> None:
+    """Write DIR/report.html and DIR/report.csv, or a letter about one request."""
+    if request is None and (case or is_site(directory)):
+        raise BadInput("A site's directory, and --case, are for a letter; name its --request.")
+    if request is None:
+        report_on(Federation(directory), images=images)
+        return
+    from fedunlearn.report.letter import write_letter
+
+    out.print(f"Letter: {write_letter(directory, request, case)}")
+
+
+def report_on(federation: Federation, *, images: bool = False) -> None:
+    from fedunlearn.report.page import write_report
+
+    out.print(f"Report: {write_report(federation, images=images)}")
+
+
+def verify(
+    path: Annotated[
+        Path, Argument(metavar="DIR|FILE", help="A federation, a site, a receipt or an export.")
+    ],
+    against: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A receipt or an export kept elsewhere. Repeatable."),
+    ] = None,
+    key: Annotated[
+        Path | None, Option(metavar="FILE", help="For a FILE: federation.pub, or the invitation.")
+    ] = None,
+) -> None:
+    """Check a directory's ledger and files, or one file's signature. It writes nothing."""
+    if path.is_file() != (key is not None) or (against and (key or is_site(path))):
+        raise BadInput("A receipt or an export needs --key. --against is for a federation's DIR.")
+    if key:
+        found = list(verification.problems_of_signature(path, key))
+        summary = f"{path} is as the federation of {key} signed it."
+    elif is_site(path):
+        read_private_key(path)
+        found = list(verification.problems_of_site(site := open_site(path)[0]))
+        summary = f"Intact. Receipts: {len(Mailbox(site).receipt_files())}."
+    else:
+        federation = Federation(path)
+        with locked_for_reading(path, federation.state.mode.lock_patience):
+            federation.reload()
+            found = list(verification.problems(federation, against or []))
+        state, files = federation.state, sum(len(kept) for _, kept in federation.kept_files())
+        summary = (
+            f"Intact. Events: {federation.head.number}; receipts: {len(state.receipts)}; "
+            f"model files: {files}.\nLedger head: {federation.head.hash}"
+        )
+        summary += (
+            f"\nIt was restored from a backup on {state.restored[:10]}." if state.restored else ""
+        )
+    for problem in found:
+        err.print(problem, style="red")
+    if found:
+        raise Exit(Failure.exit_code)
+    out.print(summary)

@@ -1,0 +1,190 @@
+"""A deployed site's directory: how it is set up, and where its requests stand."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedunlearn import clock
+from fedunlearn.configuration import Overrides, dotted, parse
+from fedunlearn.data.dataset import Dataset, Names, client_name, in_classes
+from fedunlearn.data.sources import load_dataset, read_dataset
+from fedunlearn.data.summary import announce
+from fedunlearn.deployment import invitation
+from fedunlearn.deployment.invitation import Invitation
+from fedunlearn.errors import BadInput
+from fedunlearn.federation.creation import note_marked, partition
+from fedunlearn.federation.status import row_of
+from fedunlearn.files import write_atomically
+from fedunlearn.progress import Notice, Reporter
+from fedunlearn.request import Request, RequestStatus
+from fedunlearn.settings import Settings, Source
+from fedunlearn.store import keys
+from fedunlearn.store.lock import check_own, is_locked, locked
+from fedunlearn.store.mailbox import Mailbox, is_lost
+from fedunlearn.store.signing import PUBLIC_KEY
+from fedunlearn.store.site import Site
+
+NAME = "This site"
+
+
+def site_at(directory: Path) -> Site:
+    return Site(NAME, directory)
+
+
+def is_site(directory: Path) -> bool:
+    """A site has its invitation, and a server's directory has no `records`."""
+    return (directory / invitation.INVITATION_FILE).is_file() and (directory / "records").is_dir()
+
+
+def open_site(directory: Path) -> tuple[Site, Invitation]:
+    if not is_site(directory):
+        raise BadInput(f"{directory} is no site; `fedunlearn client join` makes one.")
+    return site_at(directory), invitation.read_invitation(directory / invitation.INVITATION_FILE)
+
+
+def make_key(directory: Path, *, new: bool) -> Path:
+    _check_own(directory)
+    if new:
+        (directory / keys.PRIVATE).unlink(missing_ok=True)
+    return keys.ensure_key(directory)
+
+
+def join(directory: Path, file: Path, given: Overrides, share: str | None, report: Reporter) -> int:
+    """Return the number of records. With `share`, take what a simulation would deal that client."""
+    invited = invitation.read_invitation(file)
+    _check_own(directory)
+    if (site := site_at(directory)).exists() or any(directory.glob("requests/*.json")):
+        raise BadInput(f"{directory} has joined already; its requests belong to the data it has.")
+    if "dataset" not in given:
+        raise BadInput("Name the site's images with --dataset.")
+    given = (
+        dotted(invited.model_dump(include={"bits", "float_range", "window"}), "images.")
+        | given
+        | {"image-size": invited.image_size}
+    )
+    dataset, marked = (
+        _share(given, share, directory, report) if share else _all(given, directory, report)
+    )
+    by_number = str(given["dataset"]).lower().endswith(".npz")
+    dataset, trained = (
+        in_classes(dataset, invited.classes, by_number=by_number),
+        dataset.splits == "train",
+    )
+    if not trained.any():
+        raise BadInput(f"{given['dataset']} has no training images.")
+    keys.ensure_key(directory)
+    with locked(directory):
+        write_atomically(directory / invitation.INVITATION_FILE, invited.to_bytes())
+        if invited.signing_key:
+            write_atomically(directory / PUBLIC_KEY, invited.signing_key.encode())
+        for leftover in ("records", "requests"):
+            shutil.rmtree(directory / leftover, ignore_errors=True)
+        note_marked(site, marked)
+        site.create(dataset)
+    announce(dataset[trained], report)
+    if unused := np.sum(~trained):
+        report(Notice(text=f"{unused} images are not of the train split, and will not be used."))
+    return int(trained.sum())
+
+
+def _check_own(directory: Path) -> None:
+    signs = [keys.PUBLIC, Site(NAME, directory).index.path.name]
+    check_own(directory, "no site", signs=signs, harmless=[invitation.INVITATION_FILE])
+
+
+def _all(given: Overrides, near: Path, report: Reporter) -> tuple[Dataset, None]:
+    dataset = read_dataset(parse(Source, given), near=near, report=report)
+    if len(owners := sorted(set(dataset.clients.tolist()) - {""})) > 1:
+        raise BadInput(
+            f"The data is of {len(owners)} clients; name this site's, as in --share {owners[0]}."
+        )
+    return dataset, None
+
+
+def _share(
+    given: Overrides, share: str, near: Path, report: Reporter
+) -> tuple[Dataset, Names | None]:
+    settings = parse(Settings, given)
+    shares, marked = partition(load_dataset(settings, near=near, report=report), settings)
+    client = client_name(share, list(shares))
+    return shares[client], marked.get(client)
+
+
+def site_status(directory: Path) -> dict[str, Any]:
+    """Return the document behind `client status --json`."""
+    site, invitation = open_site(directory)
+    mailbox, statuses = Mailbox(site), site_statuses(site, invitation)
+    heard, exclusions = mailbox.heard(), site.exclusions()
+    requests = [
+        row_of(status)
+        | {
+            "records": len(own.all_rows) if (own := exclusions.get(status.request)) else None,
+            "case": own and own.case,
+            "receipt": status.answered and str(mailbox.receipt_path(status.request)),
+            "retraining_starts": status.retraining_starts,
+        }
+        for status in statuses
+    ]
+    retired = [r.label for r in (heard.requests if heard else []) if r.label is not None]
+    return {
+        "name": heard.name if heard else None,
+        "server": invitation.address,
+        "heard": heard.as_of if heard else None,
+        "running": is_locked(directory),
+        "withdrawn": mailbox.has_withdrawn,
+        "records": len(site.retained(retired=retired)),
+        "requests": requests,
+    }
+
+
+def site_statuses(site: Site, invitation: Invitation) -> list[RequestStatus]:
+    """Describe the site's requests. Overdue ones come first, and then those not applied."""
+    mailbox = Mailbox(site)
+    # In this order, because a running node adds to them in the opposite one.
+    receipts, heard, requests = mailbox.receipts(), mailbox.heard(), mailbox.requests()
+    told = {status.request: status for status in heard.statuses} if heard else {}
+    stages = dict.fromkeys(heard.proposed if heard else [], "proposed")
+    stages |= {request.id: "recorded" for request in (heard.requests if heard else [])}
+    filed_here = {filing.id: clock.timestamp(filing.time) for filing in mailbox.filings()}
+
+    def status(request: Request) -> RequestStatus:
+        receipt, known = receipts.get(request.id), told.get(request.id)
+        filed = request.filed or filed_here.get(request.id) or (receipt and receipt.time) or ""
+        known = known or RequestStatus(
+            request=request.id,
+            status="filed",
+            kind=request.kind,
+            client=request.client,
+            label=None if request.label is None else invitation.classes[request.label],
+            filed=filed,
+            due=None,
+            excluded=filed if request.label is None else None,
+        )
+        reopened = known.reopened or bool(receipt and is_lost(receipt, heard))
+        # Only a receipt that has arrived, with its signature checked, counts here.
+        receipt = None if reopened else receipt
+        exact = bool(receipt and (receipt.status, receipt.verdict) == ("applied", "exact"))
+        due = known.due or (filed and clock.days_after(filed, invitation.due_days)) or None
+        erased = known.erased
+        if request.label is None and (last := receipts.get(request.id)):
+            erased = erased or last.time
+        return known.model_copy(
+            update={
+                "status": receipt.status
+                if receipt
+                else "open"
+                if reopened
+                else stages.get(request.id, "filed"),
+                "due": None if exact else due,
+                "method": receipt and receipt.method,
+                "verdict": receipt and receipt.verdict,
+                "answered": receipt and receipt.time,
+                "model_changed": bool(receipt and receipt.changed_the_model),
+                "reopened": reopened,
+                "erased": erased if site.has_erased(request) else None,
+            }
+        )
+
+    return sorted(map(status, requests), key=lambda status: status.urgency)

@@ -1,0 +1,137 @@
+"""The server's own check of a candidate, on validation data that no client sees."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedunlearn.data.records import Integers, Mask
+from fedunlearn.evidence.chance import at_least
+from fedunlearn.evidence.observation import Head, Observed, correct_with
+from fedunlearn.evidence.verdicts import CEILINGS, RESTORED_CEILING
+from fedunlearn.findings import REFUSED, Finding, Verdict, by_part, overall
+from fedunlearn.models.weights import Weights
+
+DAMAGE_ALPHA = 0.05
+NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
+UNCHANGED = "The weights were left bit for bit as they were, so no change points at the records."
+
+
+@dataclass(frozen=True)
+class Ruling:
+    verdict: Verdict
+    reasons: list[str]
+    refusals: list[str]
+    parts: list[Finding] = field(default_factory=list)
+    """The final finding on each part of the request that was measured."""
+
+
+def rule(
+    findings: Sequence[Finding],
+    *,
+    validation: Observed,
+    baseline: Mask,
+    original_head: Head,
+    unchanged: bool,
+    classes: Sequence[str],
+    gone: Collection[int],
+    erased: Collection[int],
+    budget: float,
+) -> Ruling:
+    """Join the requester's findings and the guard's.
+
+    `validation` is what the candidate makes of the server's images. The `gone` classes do not
+    count toward the cost, and the `erased` ones must no longer be given.
+    """
+    if NOT_FINITE in findings:
+        return Ruling(NOT_FINITE.verdict, [NOT_FINITE.reason], [NOT_FINITE.reason])
+    survivors = surviving_classes(validation, original_head, classes, gone=gone, erased=erased)
+    of_class = next((finding for finding in findings if finding.part == "class"), None)
+    if survivors and of_class:
+        # What the class earned on the requester's images did not hold, so it is not repeated.
+        findings = [f for f in findings if f is not of_class or f.verdict in REFUSED]
+        label = of_class.model_dump(include={"part", "records"})
+        survivors = [survivor.model_copy(update=label) for survivor in survivors]
+    findings = [*findings, *survivors]
+    refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
+    refusals += objections(
+        labels=validation.labels,
+        baseline=baseline,
+        correct=validation.correct,
+        classes=classes,
+        gone=gone,
+        budget=budget,
+    )
+    reasons = [finding.reason for finding in findings]
+    if of_class:
+        reasons += [
+            f'The validation data has no image of class "{classes[label]}" to test the model on.'
+            for label in erased
+            if label not in validation.labels
+        ]
+    if unchanged and not refusals:
+        reasons.append(UNCHANGED)
+    return Ruling(overall(findings), reasons, refusals, by_part(findings))
+
+
+def is_unchanged(candidate: Weights, original: Weights) -> bool:
+    return all(candidate[name].tobytes() == array.tobytes() for name, array in original.items())
+
+
+def objections(
+    *,
+    labels: Integers,
+    baseline: Mask,
+    correct: Mask,
+    classes: Sequence[str],
+    gone: Collection[int],
+    budget: float,
+) -> list[str]:
+    """List the damage that rules a candidate out. `baseline` is from the last training round."""
+    if not len(labels):
+        return ["Requests have removed all of the validation data, so no cost can be measured."]
+    remaining = ~np.isin(labels, list(gone))
+    found = []
+    if remaining.any():
+        before, after = baseline[remaining], correct[remaining]
+        loss = 100 * (before.mean() - after.mean())
+        if loss > budget and _is_real(before, after):
+            found.append(
+                f"Accuracy on the remaining classes would be {loss:.1f} points below the last "
+                f"training round's, and the budget is {budget:g}."
+            )
+    for label in np.unique(labels[remaining]):
+        before, after = baseline[labels == label], correct[labels == label]
+        if after.sum() <= before.sum() / 2 and _is_real(before, after):
+            found.append(
+                f'Recall of class "{classes[label]}" would fall from {before.mean():.0%} '
+                f"to {after.mean():.0%}."
+            )
+    return found
+
+
+def surviving_classes(
+    validation: Observed,
+    original_head: Head,
+    classes: Sequence[str],
+    *,
+    gone: Collection[int],
+    erased: Collection[int],
+) -> list[Finding]:
+    """Test on images that the requester never saw that classes which must be gone are gone."""
+    reasons, others = [], validation[~validation.records.having(gone)]
+    for label in erased:
+        own = validation[validation.labels == label]
+        recognises = f'recognises class "{classes[label]}" in the validation images'
+        restored = correct_with(original_head, own, others)
+        if own.correct.sum() > CEILINGS["class"] * len(own):
+            reasons.append(f"The model still {recognises}.")
+        elif restored is not None and restored.sum() > RESTORED_CEILING * len(own):
+            reasons.append(f"With its original last layer put back, the model {recognises}.")
+    return [Finding(verdict="not-forgotten", reason=reason) for reason in reasons]
+
+
+def _is_real(before: Mask, after: Mask) -> bool:
+    """A sign test on the records that changed, so that chance is not taken for damage."""
+    lost, gained = int(np.sum(before & ~after)), int(np.sum(after & ~before))
+    return at_least(lost, lost + gained, 0.5) < DAMAGE_ALPHA

@@ -1,0 +1,154 @@
+"""Creates a federation's directory, or opens one to go on with its stored settings."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedunlearn.configuration import Overrides, dotted, find_factory, parse
+from fedunlearn.data.cache import save_records
+from fedunlearn.data.dataset import Dataset, Names, client_name
+from fedunlearn.data.holdout import with_reference
+from fedunlearn.data.partition import assign_clients
+from fedunlearn.data.scenario import give_class, plant
+from fedunlearn.data.sources import load_dataset
+from fedunlearn.data.summary import announce
+from fedunlearn.errors import BadInput
+from fedunlearn.federation.simulated_sites import HELD_OUT_INDEX, sync_sites
+from fedunlearn.files import make_private, write_atomically
+from fedunlearn.models.weights import Weights
+from fedunlearn.progress import Reporter
+from fedunlearn.randomness import stream
+from fedunlearn.settings import Architecture, ModelSpec, Runtime, Settings
+from fedunlearn.store.checkpoints import Checkpoints
+from fedunlearn.store.events import Created
+from fedunlearn.store.federation import LEDGER, SPLITS, START, Federation, exists
+from fedunlearn.store.ledger import Ledger
+from fedunlearn.store.lock import check_own, locked
+from fedunlearn.store.site import Index, Site
+
+CREATING = ".founding"
+FOLDERS = ("clients", "data", "deploy", "models", "receipts", START)
+MARKED = "marked.txt"
+
+
+def check_free(directory: Path) -> None:
+    """It must be new, empty, or hold only what an interrupted creation left."""
+    check_own(directory, "no federation", signs=[CREATING])
+
+
+@contextmanager
+def creating(
+    directory: Path,
+    settings: Settings,
+    dataset: Dataset,
+    clients: list[str],
+    address: str | None = None,
+) -> Iterator[None]:
+    """Write the server's files. The federation exists only if the caller's writes succeed too."""
+    size, count = dataset.image_size, len(clients) or settings.clients
+    stored = settings.model_copy(
+        update={"clients": count, "image_size": size, "runtime": Runtime()}
+    )
+    created = Created(
+        settings=stored, clients=clients, classes=dataset.classes, image_size=size, address=address
+    )
+    if ":" in settings.strategy:
+        find_factory(settings.strategy)
+    start = _checked_start(created.model_spec, settings.model.weights)
+    make_private(directory)
+    with locked(directory):
+        if exists(directory):
+            raise BadInput(f"Another command has just created {directory}.")
+        (directory / CREATING).touch()
+        for folder in FOLDERS:
+            shutil.rmtree(directory / folder, ignore_errors=True)
+        (directory / "receipts").mkdir()
+        for split in SPLITS:
+            save_records(dataset.part(split).records, directory / "data" / split)
+        if start:
+            checkpoint = Checkpoints(directory / START).save(start, START)
+            created = created.model_copy(update={"start": checkpoint})
+        yield
+        os.sync()
+        Ledger(directory / LEDGER).create(created.model_dump_json())
+        (directory / CREATING).unlink()
+
+
+def _checked_start(model_spec: ModelSpec, file: str | None) -> Weights | None:
+    if model_spec.architecture == Architecture() and not file:
+        return None  # spares the seconds that torch takes to load
+    from fedunlearn.models.weights_file import checked_start
+
+    return checked_start(model_spec, file)
+
+
+def settings_for(directory: Path, given: Overrides) -> Settings:
+    """Settle what `train` runs with. An existing federation's own settings cannot change."""
+    if not exists(directory):
+        return parse(Settings, given)
+    state = Federation(directory).state
+    stored = dotted(state.settings.model_dump())
+    settings = parse(Settings, stored | {"rounds": state.planned_rounds} | given)
+    for key, value in dotted(settings.model_dump()).items():
+        is_fixed = key != "rounds" and not key.startswith("runtime.")
+        if key in given and is_fixed and value != stored.get(key):
+            raise BadInput(
+                f"{directory} was created with {key}={stored.get(key)}, not {value}; "
+                "leave the setting out, or train in a new directory."
+            )
+    return settings
+
+
+@contextmanager
+def open_or_create(directory: Path, settings: Settings, report: Reporter) -> Iterator[Federation]:
+    """Yield the federation under its lock, after creating it if there is none."""
+    if not exists(directory):
+        _create_simulation(directory, settings, report)
+    federation = Federation(directory)
+    with federation.lock():
+        try:
+            yield federation
+        finally:
+            sync_sites(federation)
+
+
+def _create_simulation(directory: Path, settings: Settings, report: Reporter) -> None:
+    check_free(directory)
+    dataset = with_reference(load_dataset(settings, near=directory, report=report), settings.seed)
+    shares, marked = partition(dataset, settings)
+    sites = [Site.simulated(directory, client) for client in shares]
+    with creating(directory, settings, dataset, list(shares)):
+        for site in sites:
+            site.create(shares[site.name])
+            note_marked(site, marked.get(site.name))
+        Index(directory / HELD_OUT_INDEX).create(dataset[dataset.splits != "train"])
+    announce(dataset, report)
+
+
+def partition(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict[str, Names]]:
+    """Return each client's share, with the scenario planted, and the ids of any marked records."""
+    train = dataset.part("train")
+    if count := settings.scenario.records:
+        train = train[np.sort(stream(settings.seed, "few").permutation(len(train.ids))[:count])]
+    clients, client_of = assign_clients(train, settings)
+    if owner := settings.scenario.class_owner:
+        client_of = give_class(
+            owner, train.records, client_of, clients=clients, classes=train.classes
+        )
+    shares = {client: train[np.equal(client_of, place)] for place, client in enumerate(clients)}
+    if not (marker := settings.scenario.marker):
+        return shares, {}
+    client = client_name(marker.client, clients)
+    share, rng = shares[client], stream(settings.seed, "marker")
+    records, rows = plant(marker, share.records, dataset.classes, rng)
+    return shares | {client: replace(share, records=records)}, {client: share.ids[rows]}
+
+
+def note_marked(site: Site, ids: Names | None) -> None:
+    if ids is not None:
+        write_atomically(site.directory / MARKED, "".join(f"{name}\n" for name in ids).encode())

@@ -1,0 +1,71 @@
+"""Evaluates a federation's model on the test split. No decision depends on these figures."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from fedunlearn.data.dataset import client_name
+from fedunlearn.data.records import Integers, Mask, Records
+from fedunlearn.data.scenario import marker_label, stamp
+from fedunlearn.models.classifier import Classifier
+from fedunlearn.receipt import Score
+from fedunlearn.request import Request
+from fedunlearn.store.federation import Federation
+from fedunlearn.store.state import State
+
+
+def recall(labels: Integers, correct: Mask, classes: Sequence[str]) -> dict[str, float]:
+    return {classes[label]: float(correct[labels == label].mean()) for label in np.unique(labels)}
+
+
+def weighted_f1(truth: Integers, given: Integers) -> float:
+    """As scikit-learn's, whose import would add two seconds to every request."""
+    hits, support, claimed = (
+        np.bincount(labels, minlength=1 + max(truth.max(), given.max()))
+        for labels in (truth[truth == given], truth, given)
+    )
+    return float(np.average(2 * hits / np.maximum(1, support + claimed), weights=support))
+
+
+def marker_figures(model: Classifier, state: State, records: Records) -> dict[str, float]:
+    """Put the scenario's marker, if any, on the records of other labels than its own."""
+    if not (marker := state.settings.scenario.marker):
+        return {}
+    label = marker_label(marker, state.classes)
+    if not len(others := records[records.labels != label]):
+        return {}
+    pieces = (others[rows] for rows in others.slices(16))
+    given = np.concatenate([model.predict(p.with_images(stamp(marker, p.images))) for p in pieces])
+    return {
+        "marker_success": float(np.mean(given == label)),
+        "marked_accuracy": float(np.mean(given == others.labels)),
+    }
+
+
+def score(model: Classifier, federation: Federation, retired: Collection[int]) -> Score:
+    state, test = federation.state, federation.split("test")
+    predictions, remaining = model.predict(test), ~test.having(retired)
+    figures = marker_figures(model, state, test)
+    if remaining.any():
+        truth, given = test.labels[remaining], predictions[remaining]
+        recalls = recall(truth, truth == given, state.classes)
+        figures["accuracy"] = float(np.mean(truth == given))
+        figures["balanced_accuracy"] = float(np.mean(list(recalls.values())))
+        figures["weighted_f1"] = weighted_f1(truth, given)
+    return Score(recall=recall(test.labels, predictions == test.labels, state.classes), **figures)
+
+
+def gradcam_samples(federation: Federation, request: Request, count: int = 4) -> Records:
+    """Images of a retired class, marked ones for the client with the marker, else any."""
+    state, test = federation.state, federation.split("test")
+    marker = state.settings.scenario.marker
+
+    def first(wanted: np.ndarray) -> Records:
+        return (test[wanted] or test)[:count]
+
+    if request.label is not None:
+        return first(test.labels == request.label)
+    if marker and client_name(marker.client, state.clients) == request.client:
+        others = first(test.labels != marker_label(marker, state.classes))
+        return others.with_images(stamp(marker, others.images))
+    return test[:count]

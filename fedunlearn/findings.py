@@ -1,0 +1,143 @@
+"""What the requester reports: aggregates about its forget set, and the verdict that they give."""
+
+from collections.abc import Sequence
+from typing import Generic, Literal, TypeVar, get_args
+
+from fedunlearn.schema import Document
+
+ALPHA = 0.01
+Verdict = Literal[
+    "not-forgotten", "over-forgotten", "inconclusive", "suppressed", "forgotten", "exact"
+]
+"""From the worst to the best."""
+REFUSED: tuple[Verdict, ...] = ("not-forgotten", "over-forgotten")
+Part = Literal["class", "trigger", "ordinary", "unmatched"]
+"""A kind of record in a request. `unmatched` ones have no unseen records to be compared with."""
+ERASED_PARTS: tuple[Part, ...] = ("class", "trigger")
+"""The parts whose label the model must stop giving."""
+SUBJECTS: dict[Part, str] = {
+    "class": "the class",
+    "trigger": "the trigger",
+    "ordinary": "the ordinary records",
+    "unmatched": "the unmatched records",
+}
+Outcome = Literal["passed", "failed", "overshot", "unclear", "blind"]
+T = TypeVar("T")
+
+
+class Interval(Document):
+    value: float
+    low: float
+    high: float
+
+
+class Change(Document, Generic[T]):
+    before: T
+    after: T
+    refreshed: T
+    """After the candidate's BatchNorm statistics were estimated anew."""
+
+
+class Erasure(Document):
+    """Records whose label must go. `label_rate` is the share of them that get it."""
+
+    records: int | None
+    label_rate: Change[float]
+    with_original_head: float | None
+    """The candidate's label rate with the original model's last layer, if that still fits."""
+
+
+class Ordinary(Document):
+    """Records that must come to look like unseen ones."""
+
+    records: int | None
+    accuracy: Change[float]
+    unseen_accuracy: Change[float]
+    membership_auc: Change[Interval] | None
+
+
+class Finding(Document):
+    verdict: Verdict
+    reason: str
+    part: Part | None = None
+    """`None` for a finding about the whole candidate."""
+    records: int | None = None
+    """The part's size. `None` if it is under ten, or would give away a size under ten."""
+    doubt: bool = False
+    """Ten or more records that no test could judge. The whole request then earns nothing."""
+
+
+class Losses(Document):
+    """Histograms, as shares of each set. `edges` are powers of ten; the outer bins are open."""
+
+    edges: list[float]
+    forget_before: list[float]
+    forget_after: list[float]
+    unseen_before: list[float]
+    unseen_after: list[float]
+
+
+class Findings(Document):
+    """A part is `None` if the request has no such records, or too few for figures to leave."""
+
+    conclusions: list[Finding]
+    accuracy: Change[float] | None = None
+    losses: Losses | None = None
+    of_class: Erasure | None = None
+    of_trait: Erasure | None = None
+    ordinary: Ordinary | None = None
+
+
+class Test(Document):
+    """One figure of an audit, for each model, and how the candidate's is to be read."""
+
+    name: str
+    outcome: Outcome
+    figures: dict[str, float]
+
+
+class AuditFindings(Document):
+    conclusions: list[Finding]
+    tests: dict[str, list[Test]]
+    """By the part of the request that they are about."""
+    metrics: dict[str, dict[str, float]]
+
+
+class Attention(Document):
+    """A model's answer for each of a few test images, and its Grad-CAM map, from 0 to 100."""
+
+    images: str
+    """Their digest."""
+    predictions: list[int]
+    maps: list[list[list[int]]]
+
+
+def overall(findings: Sequence[Finding]) -> Verdict:
+    """Return a request's verdict.
+
+    One refusal refuses it. It is `forgotten` only if every part is, and else `suppressed` if the
+    label of a class or a trigger is gone. No finding at all is `inconclusive`.
+    """
+    given = {finding.verdict for finding in findings}
+    if refused := [verdict for verdict in REFUSED if verdict in given]:
+        return refused[0]
+    if given == {"forgotten"} and all(finding.part for finding in findings):
+        return "forgotten"
+    erased = any(f.part in ERASED_PARTS and f.verdict != "inconclusive" for f in by_part(findings))
+    return "suppressed" if erased and not any(f.doubt for f in findings) else "inconclusive"
+
+
+def by_part(findings: Sequence[Finding]) -> list[Finding]:
+    """Return one finding for each part: its worst, with the count that the requester gave."""
+    parts = []
+    for part in SUBJECTS:
+        if own := [finding for finding in findings if finding.part == part]:
+            worst = min(own, key=lambda finding: get_args(Verdict).index(finding.verdict))
+            parts.append(worst.model_copy(update={"records": own[0].records}))
+    return parts
+
+
+def after_audit(unaudited: Sequence[Finding], audited: Sequence[Finding]) -> list[Finding]:
+    """Replace the findings on the parts that an audit judged. All others stand."""
+    judged = {finding.part for finding in audited} - {None}
+    return list(dict.fromkeys([*(f for f in unaudited if f.part not in judged), *audited]))

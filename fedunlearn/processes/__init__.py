@@ -1,1 +1,0 @@
-"""Starts Flower's programs so that they call nobody and outlive nothing, and follows a run."""

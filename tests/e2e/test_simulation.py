@@ -1,0 +1,154 @@
+"""The installed command, through real Flower and Ray."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fedunlearn.runtime.processes import free_port
+from fedunlearn.store.federation import Federation
+from tests.support.commands import PATIENCE, is_alive, run, started, wait_for
+from tests.support.federations import id_file, model_of, sets
+
+
+def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path, monkeypatch):
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT")
+    trace, tracer = tmp_path / "trace", []
+    if shutil.which("strace") or os.environ.get("CI"):
+        calls = "trace=connect,sendto,sendmsg,sendmmsg"
+        tracer = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
+    shorter = sets("clients=4", "rounds=8", "training.decay-after=6")
+    out, err = run("demo", "--out", tmp_path / "demo", *shorter, under=tracer)
+
+    before, *after = (float(n) for n in re.findall(r"% +([\d.]+)%", out))
+    assert (before > 90, len(after), max(after) <= 3) == (True, 3, True)
+    assert re.findall(r"is applied: (\w+)", out) == ["suppressed", "exact"]
+    assert not re.search(r"INFO|WARNING|\(ClientAppActor|raylet", out + err)
+    state = Federation(tmp_path / "demo").state
+    assert [r.traffic.contacted for r in state.evidence.values()] == [["client-0"]]
+    assert "client-0" not in state.rounds[-1].classes
+
+    assert "Removed from the model in use" in (tmp_path / "demo" / "report.html").read_text()
+
+    if not tracer:
+        pytest.skip("strace is not installed, so the addresses were not checked")
+    found = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
+    addresses = {ipaddress.ip_address(text.removeprefix("::ffff:")) for text in found}
+    assert addresses
+    assert all(address.is_loopback for address in addresses), addresses
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_no_process_and_a_resume_gives_the_same_weights(cli, tiny, tmp_path):
+    uninterrupted = shutil.copytree(tiny, tmp_path / "uninterrupted")
+    cli("train", uninterrupted, "--rounds", 9)
+
+    with started("train", tiny, "--rounds", 9) as process:
+        children = wait_for("Training 3/9", process)
+        workspace = Path(children[0].cmdline()[4])
+        assert "busy" in run("train", tiny, code=2)[1]
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(PATIENCE) == 130
+    assert len(children) > 5
+    assert not [child for child in children if is_alive(child)]
+    assert not workspace.exists()
+
+    run("train", tiny)
+    assert model_of(tiny) == model_of(uninterrupted)
+
+
+@pytest.mark.slow
+def test_a_request_survives_a_killed_command_and_a_killed_server(tiny):
+    request = ("forget", tiny, "--client", "north", "--patient", "patient-3", "--json")
+    with started(*request) as process:
+        children = wait_for("Forgetting at north 0/1", process)
+        process.kill()
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, children)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+    with started(*request) as process:
+        children = wait_for("Forgetting at north 0/1", process)
+        next(child for child in children if child.name() == "flwr-simulation").kill()
+        assert process.wait(PATIENCE) == 1
+    (still_open,) = Federation(tiny).state.open_requests
+
+    receipt = json.loads(run(*request)[0])
+    assert (receipt["request"], receipt["status"]) == (still_open.id, "applied")
+
+
+@pytest.mark.slow
+def test_a_simulation_runs_on_the_users_ray_cluster(cli, tiny, tmp_path):
+    alone = shutil.copytree(tiny, tmp_path / "alone")
+    cli("train", alone, "--rounds", 4)
+    port = free_port()
+    head = ["--head", "--block", f"--port={port}", "--num-cpus=2", "--include-dashboard=false"]
+    with started("isolate", "ray", "start", *head) as cluster:
+        assert any("Ray runtime started" in line for line in cluster.stdout)
+        joining = sets(f"runtime.ray-address=127.0.0.1:{port}")
+        with started("train", tiny, "--rounds", 4, *joining, beside=cluster) as process:
+            own = [child.name() for child in wait_for("Training 3/4", process)]
+            theirs = [child.name() for child in psutil.Process(cluster.pid).children(True)]
+            assert process.wait(PATIENCE) == 0
+        assert cluster.poll() is None
+    assert "raylet" not in own
+    assert sum(name.startswith("ray::ClientApp") for name in theirs) == 2
+    assert model_of(tiny) == model_of(alone)
+
+
+def test_a_ray_cluster_that_is_not_there_is_refused(cli, tiny):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = sets(f"runtime.ray-address=127.0.0.1:{closed.getsockname()[1]}")
+        assert "No Ray cluster answers" in cli("train", tiny, "--rounds", 3, *address, code=2).err
+
+
+def flwr_run(run_config, *, code):
+    nodes = "num-supernodes=3 client-resources-num-cpus=1"
+    flags = ["--stream", "--federation-config", nodes, "--run-config", run_config]
+    return run("isolate", "flwr", "run", ".", *flags, code=code)[0]
+
+
+@pytest.mark.slow
+def test_flwr_run_trains_and_then_serves_a_request(tiny_file, tmp_path):
+    ids = id_file(tmp_path, ["scan-6", "scan-7"])
+    where = f"directory='{tmp_path / 'f'}' dataset='{tiny_file}' rounds=2 set='guard.budget=100'"
+    log = flwr_run(f"{where} client='north' records='{ids}'", code=0)
+    state = Federation(tmp_path / "f").state
+    assert (state.round, [receipt.status for receipt in state.receipts.values()]) == (
+        2,
+        ["applied"],
+    )
+    assert "scan-6" not in log
+
+
+@pytest.mark.slow
+def test_a_failed_flower_run_does_not_exit_0():
+    assert "must be an absolute path" in flwr_run("directory='relative'", code=1)
+
+
+@pytest.mark.slow
+def test_the_deployed_demo_tells_its_story_and_leaves_no_process(tmp_path):
+    with started("demo", "--deployed", "--out", tmp_path / "demo") as process:
+        children = wait_for("Training 1/", process)
+        names = [child.name() for child in children]
+        out, err = process.communicate(timeout=2 * PATIENCE)
+    assert process.returncode == 0, err
+    assert (names.count("flower-supernod") + names.count("flower-supernode"), "nginx" in names) == (
+        3,
+        True,
+    )
+    assert not [child for child in children if is_alive(child)]
+    before, *after = (float(n) for n in re.findall(r"% +([\d.]+)%", out))
+    assert (before > 90, len(after), max(after) <= 3) == (True, 3, True)
+    state = Federation(tmp_path / "demo").state
+    assert list(state.rounds[-1].classes) == list(state.keys) == ["client-1", "client-2"]
