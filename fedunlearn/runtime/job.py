@@ -133,7 +133,7 @@ class Forget(Plan):
             raise BadInput(f"{self.method} needs every round's updates; a request has ended them.")
         if needs is Needs.EVERYONE and self.request.records is None and self.request.has_list:
             raise BadInput(
-                f"{self.method} needs figures on at least {MIN_REPORTABLE} of the request's records."
+                f"{self.method} needs figures on at least {MIN_REPORTABLE} of its records."
             )
 
 

@@ -12,9 +12,7 @@ from pydicom.pixels import processing
 
 from fedunlearn.data.images import decode_all
 from fedunlearn.settings import Source
-from tests.support.images import dicom, wide
-
-RAMP = np.tile(np.arange(16, dtype=np.uint8) * 17, (16, 1))
+from tests.support.images import RAMP, dicom, wide
 
 
 def decoded(*paths, **settings):

@@ -240,7 +240,8 @@ def a_site_that_has_left_fetches_its_exact_receipts(world):
 def a_revoked_key_is_refused_and_the_others_go_on(world):
     north = world.machines["north"]
     shutil.rmtree(north.folder / "site/receipts")  # or the site would not even try
-    assert "has withdrawn" in north.run("client", "start", world.site)
+    assert "has withdrawn" in finish(node := north.start("client", "start", world.site))
+    assert "refuses this site's key" in node.log.read_text()
     assert "north" not in world.connected()
     finish(world.train(1))
     assert list(world.state.rounds[-1].classes) == ["south", "west"]

@@ -1,7 +1,10 @@
 """Makes image files of awkward kinds."""
 
+
 import numpy as np
 import pydicom
+
+RAMP = np.tile(np.arange(16, dtype=np.uint8) * 17, (16, 1))
 
 
 def dicom(path, pixels, photometric="MONOCHROME2", bits=12, **tags):
