@@ -105,6 +105,6 @@ def _model(message: Message, ins: SiteIns, context: Context) -> Classifier:
 
 @lru_cache(maxsize=1)
 def _blank_model(model_spec: ModelSpec, hardware: Hardware) -> tuple[Classifier, Weights]:
-    """Built once a process. Clients on one Ray actor share it; each overwrites all of it."""
+    """Build the model once a process. Clients on one Ray actor each overwrite all of it."""
     model = Classifier.build(model_spec, hardware)
     return model, model.weights()

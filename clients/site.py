@@ -18,7 +18,7 @@ def find_site(ins: SiteIns, context: Context) -> Site:
 
 
 def open_site(ins: SiteIns, context: Context) -> Site:
-    """Whatever else a message is about, the requests that it lists take effect first."""
+    """Open a message's site, and first exclude the requests that the message lists."""
     site = find_site(ins, context)
     if not site.exists():
         raise Failure("its files are gone")
@@ -28,6 +28,6 @@ def open_site(ins: SiteIns, context: Context) -> Site:
 
 
 def runtime_of(ins: SiteIns, context: Context) -> Runtime:
-    """A deployed site decides for itself how its machine is used."""
+    """Return the runtime settings. A deployed site has its own."""
     own = read_node_config(context.node_config)
     return own.runtime if own else ins.runtime

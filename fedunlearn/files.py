@@ -80,6 +80,6 @@ def spreadsheet(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) ->
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    """Put a quote before a cell that a spreadsheet would run as a formula."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell

@@ -109,7 +109,7 @@ class Filing(Document):
         return cls(time=request.filed or clock.now(), **request.model_dump())
 
     def request_of(self, client: str) -> Request:
-        """A site's clock that runs ahead must not put off the due date."""
+        """Return the client's request. A clock that runs ahead cannot put off its due date."""
         filed = clock.timestamp(min(self.time, clock.now()))
         return Request(client=client, filed=filed, **self.model_dump(exclude={"time"}))
 

@@ -149,11 +149,11 @@ class Training(Section):
     quorum: float = Field(0.5, gt=0, le=1)
 
     def batch_size_for(self, records: int) -> int:
-        """By default 64, but less at a small client: two steps a round would teach it nothing."""
+        """Return the batch size. A small client gets less than 64, to take enough steps."""
         return self.batch_size or min(64, max(16, records // 8))
 
     def lr_at(self, server_round: int) -> float:
-        """The planned number of rounds plays no part, so continuing never rewrites the past."""
+        """Return a round's rate. It ignores the planned total, so continuing alters no past."""
         rising = min(1.0, server_round / self.warmup)
         falling = max(self.decay_floor, self.decay ** max(0, server_round - self.decay_after))
         return self.lr * rising * falling

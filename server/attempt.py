@@ -140,7 +140,7 @@ class Attempt:
 
 
 def attempt(server: ServerContext, step: Forget) -> Attempt:
-    """The current model is not touched."""
+    """Make a candidate and judge it. The current model is not touched."""
     started, task = time.perf_counter(), f"Forgetting at {step.request.client}"
     server.report(Progress(task=task, done=0, total=1))
     server.transport.take_traffic()

@@ -47,7 +47,7 @@ class ServerContext:
         return correct
 
     def to_digits(self, correct: Mask) -> str:
-        """One character for each stored validation row, so that erasing one moves no other."""
+        """Write one character for each stored validation row, so erasing one moves no other."""
         digits = np.full(self.validation.places.max(initial=0) + 1, "0")
         digits[self.validation.places[correct]] = "1"
         return "".join(digits)

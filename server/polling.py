@@ -94,7 +94,7 @@ class Poller:
         return None
 
     def _record(self, server: ServerContext, replies: Mapping[str, PollRes]) -> None:
-        """Each step sees what those before it recorded. The lock is taken only if there is news."""
+        """Record restores, filings and confirmations, in turn. The lock is taken only for those."""
         for step in (self._restores, self._filings, self._confirmations):
             if step(server, replies):
                 with server.federation.lock():
@@ -147,7 +147,7 @@ class Poller:
         )
 
     def _filings(self, server: ServerContext, replies: Mapping[str, PollRes]) -> list[events.Event]:
-        """A site that is withdrawing is heard too: each of its filings is owed a receipt."""
+        """Turn new filings into events, a withdrawing site's too: each is owed a receipt."""
         state, new = server.state, dict[str, events.Event]()
         filed = [(client, filing) for client, reply in replies.items() for filing in reply.filings]
         for client, filing in sorted(filed, key=lambda pair: pair[1].time):
@@ -196,7 +196,7 @@ class Poller:
 
 
 def _has_left(server: ServerContext, client: str) -> bool:
-    """A withdrawn site keeps its key until it has its receipts, unless it was gone before."""
+    """Say whether to revoke a key. A withdrawn site keeps it a day, to get its receipts."""
     if (state := server.state).standing(client) != "withdrawn":
         return False
     receipt = state.receipts[state.withdrawals[client]]

@@ -77,7 +77,7 @@ class RequestQueue:
         return is_only_way and bool(self._filed_by_sites(server))
 
     def _filed_by_sites(self, server: ServerContext) -> list[Request]:
-        """A request that has a receipt was refused, and waits for the retraining."""
+        """List the sites' requests that have no receipt. A refused one awaits the retraining."""
         state = server.state
         answered = {*state.receipts, *state.reopened}
         return [r for r in state.open_requests if r.id in state.filed_by_site - answered]

@@ -152,7 +152,7 @@ def _performance(server: ServerContext, correct: Mask | None, review: Review) ->
 def _next_steps(
     request: Request, state: State, verdict: Verdict, *, applied: bool
 ) -> Iterator[str]:
-    """A deployed site reads these too, so there they name no command."""
+    """Say what is left to do. A deployed site reads it too, so there it names no command."""
     if verdict != "exact":
         so_far = "The model may still hold the data" if applied else "The model was not changed"
         due = state.due(request)[:10]

@@ -82,7 +82,7 @@ def _start(server: ServerContext, without: Collection[str]) -> None:
 
 
 def _finish(server: ServerContext, done: Retraining, step: Forget | None) -> list[Receipt]:
-    """The current model is only read, if it can be, to say what has changed."""
+    """Commit the retrained model. The current one is only read, if it can be, to compare."""
     state, started = server.state, time.perf_counter()
     covered = [
         r for r in list(state.requests.values())[: done.requests] if not state.is_exact(r.id)

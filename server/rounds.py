@@ -13,7 +13,7 @@ from strategies.checked import CheckedStrategy
 
 
 def train(server: ServerContext, total: int, queue: RequestQueue | None = None) -> None:
-    """A deployment serves its sites' requests between rounds."""
+    """Train up to `total` rounds. A deployment serves its sites' requests between them."""
     federation = server.federation
     federation.plan(total)
     rounds = range(server.state.round + 1, total + 1)

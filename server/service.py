@@ -43,7 +43,7 @@ class Service:
         self._next_poll = 0.0
 
     def recover(self) -> None:
-        """A server that was killed may have left a deletion undone."""
+        """Finish any deletion that a killed server left undone."""
         with suppress(Busy), self._federation.lock():
             close_covered(self._server)
             self._federation.reconcile()

@@ -35,7 +35,7 @@ def simulate(job: Job, federation: Federation, grid: Grid, report: Reporter) -> 
 
 
 def carry_out(job: Job, server: ServerContext, queue: RequestQueue | None = None) -> list[Receipt]:
-    """Only a deployment has an inbox."""
+    """Do a job's steps, and return their receipts. Only a deployment has a queue."""
     receipts = []
     for step in job.steps:
         issued = []

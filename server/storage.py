@@ -80,7 +80,7 @@ def stored_updates(federation: Federation) -> Iterator[Round]:
 
 
 def _halved(change: Floats) -> Floats:
-    """By torch, which is many times as fast as NumPy at it."""
+    """Convert to half precision with torch, which is many times as fast as NumPy at it."""
     return torch.from_numpy(change).clamp_(-LARGEST, LARGEST).half().numpy()
 
 

@@ -125,7 +125,7 @@ class UnlearnContext:
 
     @contextmanager
     def excusing_the_requester(self, undone: str) -> Iterator[None]:
-        """A method that needs no requester goes on if that fails, and says what was left undone."""
+        """Let a method that needs no requester go on if that one fails, and say what is undone."""
         try:
             yield
         except Failure as problem:

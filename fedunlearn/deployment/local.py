@@ -55,7 +55,7 @@ class LocalDeployment:
         return run_job(self.federation, Job(runtime=self._runtime, steps=[Retrain()]), self._report)
 
     def withdraw(self, client: str) -> Receipt:
-        """The site files the request, and the receipt is the copy that it was given."""
+        """Have a site file its withdrawal, and return the receipt that it was given."""
         site, task = self.federation.site(client), f"{client} asks to leave"
         self._report(Progress(task=task, done=0, total=1))
         spec, classes = RequestSpec(everything=True), self.federation.state.classes
@@ -86,7 +86,7 @@ class LocalDeployment:
 def local_deployment(
     directory: Path, given: Overrides, report: Reporter, *, audit: bool = False
 ) -> Iterator[LocalDeployment]:
-    """Each site's directory is where a simulation keeps it, under `clients/`."""
+    """Create and start a deployment, with each site's directory under `clients/`."""
     find_nginx()
     settings = parse(Settings, given)
     clients, _ = assign_clients(load_dataset(settings, near=directory).part("train"), settings)

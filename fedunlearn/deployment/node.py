@@ -64,7 +64,7 @@ def run_node(directory: Path, runtime: Runtime, report: Reporter) -> None:
 
 
 def _unreachable(invitation: Invitation) -> str | None:
-    """Flower would retry a false certificate for ever, and say nothing of the cause."""
+    """Say why the server cannot be reached. Flower would silently retry a false certificate."""
     address = Address.of(invitation.address)
     context = ssl.create_default_context(cadata=invitation.certificate)
     try:

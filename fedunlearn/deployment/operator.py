@@ -60,7 +60,7 @@ def create_deployment(
 
 
 def _for_the_server(dataset: Dataset, settings: Settings) -> Dataset:
-    """The server trains nothing. Without a validation split, all of its images are for checks."""
+    """Split the operator's images for checks. Without a validation split, all are used."""
     if "validation" not in dataset.splits:
         splits = np.where(dataset.splits == "train", "validation", dataset.splits)
         dataset = replace(dataset, splits=splits)
@@ -69,7 +69,7 @@ def _for_the_server(dataset: Dataset, settings: Settings) -> Dataset:
 
 
 def enrol(federation: Federation, name: str, file: Path) -> str:
-    """A site whose key was revoked, and that has not withdrawn, may return with a new one."""
+    """Let a key connect. A revoked site that has not withdrawn may return with a new one."""
     name, key, state = canonical(name), read_public_key(file), federation.state
     if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise BadInput(f"A site's name needs 1 to {MAX_NAME_LENGTH} printable characters.")

@@ -34,7 +34,7 @@ def site_at(directory: Path) -> Site:
 
 
 def is_site(directory: Path) -> bool:
-    """A site has its invitation, and a server's directory has no `records`."""
+    """Tell a site's directory from a server's, which has an invitation but no `records`."""
     return (directory / invitation.INVITATION_FILE).is_file() and (directory / "records").is_dir()
 
 

@@ -96,7 +96,7 @@ def create_authority(folder: Path) -> str:
 
 
 def issue_credentials(folder: Path, host: str, target: Path) -> Credentials:
-    """They hold for the public host, and for loopback, where the proxy meets the SuperLink."""
+    """Sign a certificate for the public host, and for loopback, where the proxy connects."""
     authority = x509.load_pem_x509_certificate((folder / CERTIFICATE).read_bytes())
     signer = serialization.load_pem_private_key((folder / KEY).read_bytes(), None)
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
@@ -181,6 +181,6 @@ def proxy(
 
 
 def _has_no_other_user() -> bool:
-    """As root, nginx hands its work to `nobody`, whom a rootless container may not have."""
+    """Check whether nginx lacks the user `nobody`, as in a rootless container."""
     users = Path("/proc/self/uid_map")
     return os.geteuid() == 0 and users.exists() and users.read_text().split()[2:] == ["1"]

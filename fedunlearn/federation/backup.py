@@ -56,7 +56,7 @@ def restore(directory: Path, file: Path | None) -> Federation:
 
 
 def _unpack(file: Path, directory: Path) -> None:
-    """Nothing is replaced until the backup is known to be whole, and of the same federation."""
+    """Replace the directory's files, once the backup is known to be whole and its own."""
     check_own(directory, "no federation", signs=[LEDGER, "ledger.head", "models"])
     with ExitStack() as stack:
         directory.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def _unpack(file: Path, directory: Path) -> None:
 
 
 def _keep_summary(directory: Path, federation_id: str, file: Path) -> None:
-    """A ledger of format 1 has no summary beside it yet. A damaged one may still have its own."""
+    """Write the summary of the ledger that is about to be replaced. Format 1 wrote none."""
     current = None
     with suppress(Failure):
         current = Federation(directory)

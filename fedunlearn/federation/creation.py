@@ -37,7 +37,7 @@ MARKED = "marked.txt"
 
 
 def check_free(directory: Path) -> None:
-    """It must be new, empty, or hold only what an interrupted creation left."""
+    """Refuse a directory that holds more than what an interrupted creation left."""
     check_own(directory, "no federation", signs=[CREATING])
 
 

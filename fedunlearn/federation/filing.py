@@ -67,7 +67,7 @@ def select(
     held_out: HeldOut | None = None,
     holders: Callable[[str, str], list[str]] = lambda column, name: [],
 ) -> Selected:
-    """A simulation also has `held_out` records, and knows the `holders` of a name elsewhere."""
+    """Find what `spec` names. A simulation adds `held_out` records, and other `holders`."""
     if len(spec.kinds) != 1:
         raise BadInput(f"Give {ONE_KIND}.")
     (kind,) = spec.kinds
@@ -104,7 +104,7 @@ def select(
 
 
 def _with_copies(site: Site, selections: dict[str, Selection]) -> dict[str, Selection]:
-    """An identical image under another id would go on teaching the model the same."""
+    """Add identical images under other ids, which would go on teaching the same."""
     records = site.records
     present = records[records.labels != ERASED]
     selection_of = {row: name for name, own in selections.items() for row in own.rows}
@@ -322,7 +322,7 @@ def _same_class_or_withdrawal(
 
 
 def _taking_over(state: State, request: Request) -> Request:
-    """An open class request passes to the client that is named now, unless a site awaits it."""
+    """Pass an open class request to the client that is named now, unless a site proposed it."""
     earlier = (r for r in state.requests.values() if r.label == request.label)
     same = next((r for r in earlier if r.id not in state.proposed), request)
     return request.model_copy(update={"id": same.id, "filed": same.filed})

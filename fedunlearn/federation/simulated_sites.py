@@ -28,7 +28,7 @@ class HeldOut:
         self._data = federation.directory / "data"
 
     def find(self, column: str, names: Collection[str], *, client: str) -> dict[str, list[int]]:
-        """Any client may name a record that the data gives to none."""
+        """Return each name's rows that belong to this client, or to none."""
         owners = self.index.columns["clients"]
         found = self.index.find(column, names).items()
         return {name: [row for row in rows if owners[row] in ("", client)] for name, rows in found}
@@ -86,7 +86,7 @@ class Elsewhere:
 def holders_of(
     federation: Federation, column: str, names: Collection[str], *, beside: str
 ) -> dict[str, list[str]]:
-    """For each name, list the other clients with records that no applied request has removed."""
+    """List, for each name, the other clients with records that no applied request removed."""
     state, held_out = federation.state, HeldOut(federation)
     owners, holders = held_out.index.columns["clients"], {name: list[str]() for name in names}
     for site in _other_sites(federation, beside):

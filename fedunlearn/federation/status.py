@@ -152,14 +152,14 @@ def delivery_for(federation: Federation, client: str, held: Mapping[str, str | N
 
 
 def _for_site(status: RequestStatus) -> RequestStatus:
-    """Only the site's own failures are its business. The others may name the operator's files."""
+    """Hide an error that is not the site's own, since it may name the operator's files."""
     if not status.error or status.error.startswith(f"{status.client} "):
         return status
     return status.model_copy(update={"error": "The server could not serve it yet."})
 
 
 def _erased(state: State, request: Request) -> str | None:
-    """A class's images lie at every site. One that has withdrawn has erased all that it had."""
+    """Return when the last site that held a request's images confirmed their erasure."""
 
     def confirmed(client: str) -> str | None:
         either = request.id, state.withdrawals.get(client, "")

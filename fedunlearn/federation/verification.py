@@ -129,7 +129,7 @@ def _says(path: Path, receipt: Receipt, keys: Sequence[str]) -> bool:
 
 
 def _problems_of_copy(federation: Federation, path: Path) -> Iterator[str]:
-    """Whoever can rewrite the directory can forge a chain, but not the copies that left it."""
+    """Check a receipt or an export that left the directory against the ledger."""
     document, keys = _read(path), federation.state.signing_keys
     entries = federation.ledger.entries()
     entry = next((entry for entry in entries if entry.hash == document["ledger_head"]), None)

@@ -8,7 +8,7 @@ from functools import cache
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Collections would take a quarter of the time that torch takes to load."""
+    """Pause garbage collection, which takes a quarter of the time that torch needs to load."""
     gc.disable()
     try:
         yield
@@ -18,12 +18,12 @@ def importing() -> Iterator[None]:
 
 
 def free_old_messages() -> None:
-    """Ray leaves them in reference cycles, which Python rarely looks for."""
+    """Collect the messages that Ray leaves in reference cycles."""
     _exempt_modules()
     gc.collect()
 
 
 @cache
 def _exempt_modules() -> None:
-    """More of them have been loaded by the time of the first message."""
+    """Exempt from collection the modules that were loaded by the first message."""
     gc.freeze()

@@ -35,7 +35,7 @@ def error_reply(
 
 
 def redact(text: str, names: Iterable[str]) -> str:
-    """`names` are the site's ids."""
+    """Remove paths, quoted text, and the site's ids, which are `names`."""
     for pattern in (QUOTED, PATH, FILE):
         text = pattern.sub(REMOVED, text)
     for name in sorted({name for name in names if name and name in text}, key=len, reverse=True):

@@ -71,7 +71,7 @@ def request_unlearning(
 
 
 def _find(grid: Grid, client: str) -> int:
-    """A name that the operator registered, or a node's id, wins. Else the nodes are asked."""
+    """Find a node by its registered name or its id, or else by asking the unnamed ones."""
     deadline = time.monotonic() + REGISTRATION_SECONDS
     while not (nodes := list(grid.get_nodes())) and time.monotonic() < deadline:
         time.sleep(0.2)

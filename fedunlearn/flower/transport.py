@@ -78,7 +78,7 @@ class Transport:
         config: Mapping[str, bytes] | None = None,
         **parts: ArrayRecord,
     ) -> Iterator[Message]:
-        """Address each letter whose client is connected."""
+        """Yield a message for each instruction whose client is connected."""
         nodes = self.connected()
         self._names = {node: client for client, node in nodes.items()}
         for ins in instructions:
@@ -144,7 +144,7 @@ class Transport:
         return sent
 
     def _pull(self, awaited: Mapping[str, _Awaited], first: _Awaited) -> bool:
-        """A reply counts only for the very message that it answers, and so for that one's model."""
+        """Fetch replies. Each counts only for the message, and so the model, that it answers."""
         if first.reply is None:
             missing = [name for name, entry in awaited.items() if entry.reply is None]
             for reply in self.grid.pull_messages(missing):
@@ -153,7 +153,7 @@ class Transport:
         return first.reply is not None
 
     def _drop_late_replies(self) -> None:
-        """Flower keeps a reply, and the model in it, until it is fetched."""
+        """Fetch and discard late replies, which Flower would keep with their models."""
         if self._abandoned:
             late = self.grid.pull_messages(list(self._abandoned))
             self._abandoned -= {reply.metadata.reply_to_message_id for reply in late}
@@ -173,7 +173,7 @@ def _size(message: Message) -> int:
 def resolve_simulated_nodes(grid: Grid, clients: Sequence[str]) -> dict[str, int]:
     """Give each client a simulated node for this run.
 
-    Simulated nodes are all alike, and an order names its client. So no message is needed to learn
+    Simulated nodes are all alike, and a message names its client. So none is needed to learn
     who is where, which would reach withdrawn clients and those that a request must not involve.
     """
     deadline = time.monotonic() + REGISTRATION_SECONDS

@@ -39,7 +39,7 @@ class Classifier:
 
     @classmethod
     def build(cls, model_spec: ModelSpec, hardware: Hardware, start: Weights | None = None) -> Self:
-        """Make a model from the blueprint's seed, and from any weights that `start` has."""
+        """Make a model from the spec's seed, and from any weights that `start` has."""
         with seeded(model_spec.seed):
             network = build_network(model_spec)
         network.load_state_dict({n: torch.tensor(a) for n, a in (start or {}).items()}, False)

@@ -35,7 +35,7 @@ class Hardware:
         return self.device.partition(":")[0]
 
     def wait(self) -> None:
-        """A GPU works behind the program, so a clock may be read only once it has caught up."""
+        """Wait for the GPU to catch up, so that a clock can be read."""
         if self.kind == "cuda":
             torch.cuda.synchronize(self.device)
 

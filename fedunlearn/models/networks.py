@@ -15,7 +15,7 @@ RESNETS = ("resnet", "resnext", "wide_resnet")
 
 
 def build_network(model_spec: ModelSpec) -> nn.Module:
-    """Its weights come from torch's random state; nothing is downloaded."""
+    """Build the network, with weights from torch's random state. Nothing is downloaded."""
     architecture, name = model_spec.architecture, model_spec.architecture.name
     if name.startswith(RESNETS) and name in models.list_models(models):
         return _resnet(architecture, model_spec.classes)

@@ -60,7 +60,7 @@ def divergence(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 def log_odds(logits: torch.Tensor, labels: Integers, banned: torch.Tensor) -> torch.Tensor:
-    """Each label's log-odds against the classes that are not `banned`, as the label itself is."""
+    """Return each label's log-odds against the classes that are not `banned`."""
     own = logits[np.arange(len(labels)), labels]
     return own - logits.masked_fill(banned, -torch.inf).logsumexp(dim=1)
 

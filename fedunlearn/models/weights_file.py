@@ -50,7 +50,7 @@ def checked_start(model_spec: ModelSpec, file: str | None) -> Weights | None:
 
 
 def read_weights(file: Path, model_spec: ModelSpec, *, any_head: bool = False) -> Weights:
-    """With `any_head`, a last layer that was made for other classes is left out."""
+    """Read weights that fit the model. `any_head` skips a last layer made for other classes."""
     try:
         given = safetensors.torch.load_file(file)
     except (OSError, SafetensorError) as error:

@@ -58,7 +58,7 @@ class JobChannel:
         raise Failure(f"Flower stopped before the work was done: {last_words()}")
 
     def carry_out(self, work: Callable[[Job, Reporter], object]) -> None:
-        """The ServerApp's side. If the command has taken the folder away, the work stops."""
+        """Do the job, in the ServerApp. If the command takes the folder away, the work stops."""
 
         def report(news: ProgressEvent) -> None:
             if not self._news.exists():
@@ -122,7 +122,7 @@ class JobQueue:
         self._connected = self._jobs / "connected.json"
 
     def clear(self) -> None:
-        """Whoever sent a job to an earlier server was told that it failed."""
+        """Drop the jobs of an earlier server. Their commands were told that they failed."""
         shutil.rmtree(self._jobs, ignore_errors=True)
         self._jobs.mkdir()
 
@@ -130,7 +130,7 @@ class JobQueue:
         write_atomically(self._connected, json.dumps(clients).encode())
 
     def connected(self) -> list[str] | None:
-        """`None` unless the server is running, and ready."""
+        """List the connected sites, or return `None` unless the server is ready."""
         try:
             return list(json.loads(self._connected.read_bytes())) if self.is_held() else None
         except FileNotFoundError:

@@ -98,7 +98,7 @@ class Cluster:
 
 @contextmanager
 def cluster(given: str | None, folder: Path, cpus: int) -> Iterator[Cluster]:
-    """Flower would start Ray only after its own start. Started here, the two overlap."""
+    """Start a private Ray, unless one is `given`. Started here, it overlaps Flower's start."""
     if given:
         yield Cluster(Address.of(given))
         return

@@ -57,7 +57,7 @@ class Actors:
 
     @classmethod
     def on(cls, machine: Machine, runtime: Runtime, *, busy: int) -> Self:
-        """`busy` clients work at once. A user's cluster is filled, whatever this machine has."""
+        """Size the actors for `busy` clients that work at once."""
         count = max(1, min(busy, machine.cores // runtime.cpus_per_client))
         share = 0.0 if runtime.device == "cpu" else runtime.gpus_per_client
         if share is None and machine.gpus:

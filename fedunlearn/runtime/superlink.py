@@ -57,7 +57,7 @@ def superlink(
     authority: Path | None = None,
     variables: Mapping[str, str] = {},
 ) -> Iterator[SuperLink]:
-    """It keeps its state in memory. `authority` is the certificate that its own is signed with."""
+    """Start a SuperLink that keeps its state in memory. `authority` signed its certificate."""
     port = free_port()
     trust = f"root-certificates = {json.dumps(str(authority))}" if authority else "insecure = true"
     (folder / "flwr").mkdir()

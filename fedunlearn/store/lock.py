@@ -66,7 +66,7 @@ def _takes_shared_lock(file: IO[bytes]) -> bool:
 def check_own(
     directory: Path, kind: str, *, signs: Collection[str], harmless: Collection[str] = ()
 ) -> None:
-    """It must be new, empty but for `harmless` files, or have one of the `signs` of its kind."""
+    """Refuse a directory that has more than `harmless` files, and none of the `signs`."""
     names = {path.name for path in directory.iterdir()} if directory.is_dir() else set()
     if directory.is_file() or not (names <= {LOCK, *harmless} or names & set(signs)):
         raise BadInput(f"{directory} exists and is {kind}; name a new or empty directory.")

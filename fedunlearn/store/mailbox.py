@@ -164,7 +164,7 @@ def _read(path: Path, kind: type[D]) -> D:
 
 
 def _read_if_whole(path: Path, kind: type[D]) -> D | None:
-    """For a file that the server's next message writes again."""
+    """Read a file, or return `None`: the server's next message writes it again."""
     try:
         return _read(path, kind)
     except Damaged:

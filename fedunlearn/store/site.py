@@ -98,7 +98,7 @@ class Site:
         return self.index.path.is_file()
 
     def create(self, share: Dataset) -> None:
-        """Of a record that is not for training, only the name is kept: a request may give it."""
+        """Store the records. Of those not for training only the ids stay, for requests to name."""
         save_records(share.records, self.directory / "records")
         erase_records(self.directory / "records", np.flatnonzero(share.splits != "train"))
         (self.directory / "requests").mkdir(mode=0o700)

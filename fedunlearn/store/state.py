@@ -347,7 +347,7 @@ class State:
         return [r for r in issued if held.get(r) != self.receipts[r].ledger_head]
 
     def unconfirmed(self, client: str, erased: Collection[str]) -> list[str]:
-        """Of the requests that a client says it has erased, list those that are news."""
+        """List the erasures that a client reports and the ledger does not have yet."""
         wanted = (request.id for request in self.to_erase(client) if request.id in erased)
         return [request for request in wanted if client not in self.erasures.get(request, {})]
 
