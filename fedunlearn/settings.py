@@ -1,5 +1,6 @@
 """Every setting of a federation, declared once. A method's settings stand beside the method."""
 
+import os
 import re
 from collections.abc import Sized
 from pathlib import Path
@@ -7,8 +8,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from fedunlearn.configuration import Section
+from fedunlearn.configuration import Overrides, Section, parse
 
+RECIPES: dict[str, Overrides] = {
+    "scratch": {},
+    "fine-tuning": {},
+}
+SCHEDULE = ("lr", "decay_after", "decay", "decay_floor")
+"""The fields of `Training` that can be changed for later rounds."""
 STRATEGY_NAMES = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedmedian")
 NAMED_SET = re.compile(r"digits|mucifar-100|muceleba|mmufac|[a-z]+mnist(3d)?", re.IGNORECASE)
 MEDMNIST_FILE = re.compile(
@@ -136,6 +143,9 @@ class Model(Architecture):
 
 
 class Training(Section):
+    """The defaults here are the recipe `plain`. A new federation starts from one of `RECIPES`."""
+
+    optimizer: Literal["sgd", "adamw"] = "sgd"
     lr: float = Field(0.05, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(5e-4, ge=0)
@@ -145,6 +155,15 @@ class Training(Section):
     decay_after: int = Field(13, ge=0)
     decay: float = Field(0.65, gt=0, le=1)
     decay_floor: float = Field(0.1, gt=0, le=1)
+    clip: float = Field(0.0, ge=0)
+    """The largest norm of a step's gradient; 0 for no limit."""
+    freeze_norm_after: int = Field(-1, ge=-1)
+    """The last round in which BatchNorm uses each batch's statistics; -1 if all do."""
+    prior: float = Field(0.0, ge=0, le=2)
+    """How much of its log class prior a client adds to its logits while it trains."""
+    flips: Literal["none", "horizontal", "both"] = "none"
+    shift: int = Field(0, ge=0, le=64)
+    """Images are moved by up to so many pixels."""
     fraction: float = Field(1.0, gt=0, le=1)
     quorum: float = Field(0.5, gt=0, le=1)
 
@@ -203,7 +222,7 @@ class Runtime(Section):
     """How this command uses the machine. These settings are not stored."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "float32"] = "auto"
+    precision: Literal["auto", "float32"] = "float32" if os.getenv("FEDUNLEARN_FLOAT32") else "auto"
     cpus_per_client: int = Field(1, ge=1)
     gpus_per_client: float | None = Field(None, gt=0, le=1)
     timeout: float = Field(3600, gt=0)
@@ -221,6 +240,8 @@ class Settings(Source):
     store_updates: bool = False
     due_days: int = Field(30, ge=1, le=3650)
     """The days from a request's filing to the date by which it must be exact."""
+    recipe: Literal["scratch", "fine-tuning", "plain"] = "plain"
+    """Which of `RECIPES` gave the defaults. A federation of format 1 has `plain`."""
     strategy: str = "fedavg"
     """One of `STRATEGY_NAMES`, or `package.module:factory`."""
     aggregation: Aggregation = Aggregation()
@@ -230,6 +251,12 @@ class Settings(Source):
     scenario: Scenario = Scenario()
     guard: Guard = Guard()
     runtime: Runtime = Runtime()
+
+    @classmethod
+    def for_new_federation(cls, given: Overrides) -> Self:
+        """Validate settings, and fill in those of the recipe that they name or imply."""
+        recipe = given.get("recipe", "fine-tuning" if "model.weights" in given else "scratch")
+        return parse(cls, {"recipe": recipe} | RECIPES.get(recipe, {}) | given)
 
     @field_validator("strategy")
     @classmethod

@@ -43,6 +43,7 @@ def job_from(
     )
 
     with open_or_create(directory, settings, report) as federation:
+        federation.plan(settings.rounds, settings.training)
         steps: list[Train | Forget] = [Train(rounds=settings.rounds)]
         if spec != RequestSpec():
             try:

@@ -122,7 +122,7 @@ class CheckedStrategy(Strategy):
                 TrainIns,
                 client,
                 server_round=server_round,
-                training=self.settings.training,
+                training=self.manager.state.training_at(server_round),
                 proximal_mu=cast(float, config.get("proximal-mu", 0.0)),
             )
             for client in clients
@@ -192,8 +192,8 @@ class CheckedStrategy(Strategy):
             return
         if not usable and set(dropped.values()) <= {NOT_FINITE, IMPLAUSIBLE}:
             raise Failure(
-                f"Training diverged at every client in round {server_round}; train in a new "
-                f"directory, with training.lr below {self.settings.training.lr:g}."
+                f"Training diverged at every client in round {server_round}; go on with "
+                f"training.lr below {self.manager.state.training_at(server_round).lr:g}."
             )
         client, why = next(iter(dropped.items()))
         raise Failure(

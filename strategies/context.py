@@ -118,7 +118,7 @@ class UnlearnContext:
             method=self.method.name,
             classes_elsewhere=sorted(manager.classes_beside(self.request.client)),
             past=TrainingHistory(
-                clients=clients, rounds=state.round, training=state.settings.training
+                clients=clients, rounds=state.round, training=state.training_at(state.round or 1)
             ),
             **own,
         )

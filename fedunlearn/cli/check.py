@@ -14,7 +14,7 @@ from typer import Exit, Option
 
 from fedunlearn.cli import options
 from fedunlearn.cli.display import err, out, progress_bars, show_table
-from fedunlearn.configuration import gather, parse
+from fedunlearn.configuration import gather
 from fedunlearn.data import summary
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.holdout import with_reference
@@ -72,7 +72,7 @@ def check(
 ) -> None:
     """Show a data set as the model will see it, with every problem. Nothing is trained."""
     given = gather(config, pairs or [], dataset=dataset, clients=clients, seed=seed)
-    settings = parse(Settings, given)
+    settings = Settings.for_new_federation(given)
     _check_outputs(settings, sheet, save)
     report = DataReport()
     if data := _read(settings, report):
@@ -148,7 +148,9 @@ def _plan_training(data: Dataset, settings: Settings, report: DataReport) -> Non
     if "train" in data.splits:
         with _noting_problems(report):
             shares, _ = partition(data, settings)
-            report.clients = {name: summary.class_counts(share) for name, share in shares.items()}
+            report.clients = {
+                name: summary.class_counts(share.part("train")) for name, share in shares.items()
+            }
             for name in shares:
                 Site.simulated(Path(), name)  # refuses a name that cannot be a folder's
     if settings.runtime != Runtime():

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option, Typer
 from fedunlearn.cli import options
 from fedunlearn.cli.display import out, progress_bars, show_notice, show_receipt
 from fedunlearn.cli.forget import STILL_OPEN
-from fedunlearn.configuration import gather, parse
+from fedunlearn.configuration import gather
 from fedunlearn.errors import BadInput, Failure
 from fedunlearn.methods import DEFAULT
 from fedunlearn.runtime.address import Address
@@ -42,7 +42,7 @@ def create(
         raise BadInput("Name the server's own images with --dataset; the guard needs them.")
     with progress_bars() as report:
         invitation = create_deployment(
-            directory, Address.of(address), parse(Settings, given), report
+            directory, Address.of(address), Settings.for_new_federation(given), report
         )
     out.print(f"Created {directory}. Give each site {invitation}, and enrol its key.pub.")
 

@@ -40,7 +40,7 @@ def train(
         state = federation.state
         if settings.rounds < state.round and "rounds" in given:
             raise BadInput(f"{directory} has had {state.round} rounds; --rounds is the total.")
-        federation.plan(settings.rounds)
+        federation.plan(settings.rounds, settings.training)
         for request in state.open_requests:
             err.print(f"Request {request.id} is still open; its data stays out of training.")
         if settings.rounds > state.round or not state.score:

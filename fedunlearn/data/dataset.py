@@ -56,6 +56,11 @@ class Dataset:
         columns = ("records", "splits", "ids", "patients", "clients")
         return replace(self, **{name: getattr(self, name)[rows] for name in columns})
 
+    def __add__(self, other: Self) -> Self:
+        names = ("splits", "ids", "patients", "clients")
+        columns = {name: np.r_[getattr(self, name), getattr(other, name)] for name in names}
+        return replace(self, records=self.records + other.records, **columns)
+
     def part(self, split: str) -> Self:
         return self[self.splits == split]
 

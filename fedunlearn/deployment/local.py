@@ -9,7 +9,7 @@ from subprocess import Popen
 
 import joblib
 
-from fedunlearn.configuration import Overrides, parse
+from fedunlearn.configuration import Overrides
 from fedunlearn.data.partition import assign_clients
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.deployment.operator import create_deployment, enrol
@@ -88,7 +88,7 @@ def local_deployment(
 ) -> Iterator[LocalDeployment]:
     """Create and start a deployment, with each site's directory under `clients/`."""
     find_nginx()
-    settings = parse(Settings, given)
+    settings = Settings.for_new_federation(given)
     clients, _ = assign_clients(load_dataset(settings, near=directory).part("train"), settings)
     invitation = create_deployment(directory, Address("127.0.0.1", free_port()), settings, report)
     federation = Federation(directory)

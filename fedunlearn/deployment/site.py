@@ -17,6 +17,7 @@ from fedunlearn.errors import BadInput
 from fedunlearn.federation.creation import note_marked, partition
 from fedunlearn.federation.status import row_of
 from fedunlearn.files import write_atomically
+from fedunlearn.formatting import counted
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.request import Request, RequestStatus
 from fedunlearn.settings import Settings, Source
@@ -24,7 +25,7 @@ from fedunlearn.store import keys
 from fedunlearn.store.lock import check_own, is_locked, locked
 from fedunlearn.store.mailbox import Mailbox, is_lost
 from fedunlearn.store.signing import PUBLIC_KEY
-from fedunlearn.store.site import Site
+from fedunlearn.store.site import EVALUATED_SPLITS, Site
 
 NAME = "This site"
 
@@ -84,8 +85,9 @@ def join(directory: Path, file: Path, given: Overrides, share: str | None, repor
         note_marked(site, marked)
         site.create(dataset)
     announce(dataset[trained], report)
-    if unused := np.sum(~trained):
-        report(Notice(text=f"{unused} images are not of the train split, and will not be used."))
+    if held_out := int(np.isin(dataset.splits, EVALUATED_SPLITS).sum()):
+        text = f"{counted(held_out)} of the validation and test splits are for evaluation alone."
+        report(Notice(text=text, is_warning=False))
     return int(trained.sum())
 
 
@@ -106,7 +108,7 @@ def _all(given: Overrides, near: Path, report: Reporter) -> tuple[Dataset, None]
 def _share(
     given: Overrides, share: str, near: Path, report: Reporter
 ) -> tuple[Dataset, Names | None]:
-    settings = parse(Settings, given)
+    settings = Settings.for_new_federation(given)
     shares, marked = partition(load_dataset(settings, near=near, report=report), settings)
     client = client_name(share, list(shares))
     return shares[client], marked.get(client)

@@ -23,13 +23,13 @@ from fedunlearn.files import make_private, write_atomically
 from fedunlearn.models.weights import Weights
 from fedunlearn.progress import Reporter
 from fedunlearn.randomness import stream
-from fedunlearn.settings import Architecture, ModelSpec, Runtime, Settings
+from fedunlearn.settings import SCHEDULE, Architecture, ModelSpec, Runtime, Settings
 from fedunlearn.store.checkpoints import Checkpoints
 from fedunlearn.store.events import Created
 from fedunlearn.store.federation import LEDGER, SPLITS, START, Federation, exists
 from fedunlearn.store.ledger import Ledger
 from fedunlearn.store.lock import check_own, locked
-from fedunlearn.store.site import Index, Site
+from fedunlearn.store.site import EVALUATED_SPLITS, Index, Site
 
 CREATING = ".founding"
 FOLDERS = ("clients", "data", "deploy", "models", "receipts", START)
@@ -88,14 +88,16 @@ def _checked_start(model_spec: ModelSpec, file: str | None) -> Weights | None:
 
 
 def settings_for(directory: Path, given: Overrides) -> Settings:
-    """Settle what `train` runs with. An existing federation's own settings cannot change."""
+    """Return what `train` runs with. Of stored settings, only the learning rate can change."""
     if not exists(directory):
-        return parse(Settings, given)
+        return Settings.for_new_federation(given)
     state = Federation(directory).state
     stored = dotted(state.settings.model_dump())
+    stored |= dotted(state.training_at(state.round + 1).model_dump(), "training.")
+    free = {"rounds", *dotted(dict.fromkeys(SCHEDULE, 0), "training.")}
     settings = parse(Settings, stored | {"rounds": state.planned_rounds} | given)
     for key, value in dotted(settings.model_dump()).items():
-        is_fixed = key != "rounds" and not key.startswith("runtime.")
+        is_fixed = key not in free and not key.startswith("runtime.")
         if key in given and is_fixed and value != stored.get(key):
             raise BadInput(
                 f"{directory} was created with {key}={stored.get(key)}, not {value}; "
@@ -131,7 +133,10 @@ def _create_simulation(directory: Path, settings: Settings, report: Reporter) ->
 
 
 def partition(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict[str, Names]]:
-    """Return each client's share, with the scenario planted, and the ids of any marked records."""
+    """Return each client's share, with the scenario planted, and the ids of any marked records.
+
+    A share includes the validation and test records that the data gives to that client.
+    """
     train = dataset.part("train")
     if count := settings.scenario.records:
         train = train[np.sort(stream(settings.seed, "few").permutation(len(train.ids))[:count])]
@@ -141,12 +146,14 @@ def partition(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset],
             owner, train.records, client_of, clients=clients, classes=train.classes
         )
     shares = {client: train[np.equal(client_of, place)] for place, client in enumerate(clients)}
-    if not (marker := settings.scenario.marker):
-        return shares, {}
-    client = client_name(marker.client, clients)
-    share, rng = shares[client], stream(settings.seed, "marker")
-    records, rows = plant(marker, share.records, dataset.classes, rng)
-    return shares | {client: replace(share, records=records)}, {client: share.ids[rows]}
+    marked = {}
+    if marker := settings.scenario.marker:
+        client = client_name(marker.client, clients)
+        share, rng = shares[client], stream(settings.seed, "marker")
+        records, rows = plant(marker, share.records, dataset.classes, rng)
+        shares[client], marked[client] = replace(share, records=records), share.ids[rows]
+    held_out = dataset[np.isin(dataset.splits, EVALUATED_SPLITS)]
+    return {c: share + held_out[held_out.clients == c] for c, share in shares.items()}, marked
 
 
 def note_marked(site: Site, ids: Names | None) -> None:

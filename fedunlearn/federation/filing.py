@@ -41,13 +41,15 @@ class Selected:
     label: int | None
     selections: dict[str, Selection]
     """One for each request: by the patient, or else a single one under an empty name."""
+    records: int
+    """How many ids they name. A simulated site's held-out records are also the server's."""
 
     def describe(self, site: str, classes: Sequence[str]) -> str:
         """Say what was selected. Exclusion is for good, so a person should see this first."""
         parts = self.selections.values()
         rows = {row for selection in parts for row in selection.rows}
         copies = {row for selection in parts for row in selection.copies} - rows
-        records = counted(len(rows) + sum(len(s.held_out) for s in parts), "record")
+        records = counted(self.records, "record")
         what = {
             "records": records,
             "patient": f"{counted(len(parts), 'patient')} with {records}",
@@ -71,12 +73,20 @@ def select(
     if len(spec.kinds) != 1:
         raise BadInput(f"Give {ONE_KIND}.")
     (kind,) = spec.kinds
+
+    def selected(selections: dict[str, Selection], label: int | None = None) -> Selected:
+        ids = {site.index.columns["ids"][row] for own in selections.values() for row in own.rows}
+        if held_out:
+            names = held_out.index.columns["ids"]
+            ids |= {names[row] for own in selections.values() for row in own.held_out}
+        return Selected(kind, label, selections, len(ids))
+
     if kind == "client":
         own = held_out.rows_of(site.name) if held_out else []
-        return Selected(kind, None, {"": Selection(rows=site.all_of(None).rows, held_out=own)})
+        return selected({"": Selection(rows=site.all_of(None).rows, held_out=own)})
     if spec.label is not None:
         label = class_index(spec.label, classes)
-        return Selected(kind, label, {"": site.all_of(label)})
+        return selected({"": site.all_of(label)}, label)
 
     column = "patients" if kind == "patient" else "ids"
     names = read_ids(spec.records) if spec.records else [canonical(p) for p in spec.patients]
@@ -100,7 +110,7 @@ def select(
         found = {"": Selection(rows=all_rows, held_out=all_held)}
     # Two spellings of one patient are one request.
     distinct = {selection.named: name for name, selection in found.items()}.values()
-    return Selected(kind, None, _with_copies(site, {name: found[name] for name in distinct}))
+    return selected(_with_copies(site, {name: found[name] for name in distinct}))
 
 
 def _with_copies(site: Site, selections: dict[str, Selection]) -> dict[str, Selection]:
@@ -185,7 +195,7 @@ def draft_requests(federation: Federation, spec: RequestSpec) -> Drafts:
     if drafts.selections:
         _check_active(state, site.name)
     if label is not None:
-        _check_holds(state, site.name, label, bool(selected.selections[""].rows))
+        _check_holds(state, site.name, label, bool(site.trained_on(selected.selections[""].rows)))
         return Drafts([_taking_over(state, drafts.requests[0])], notes=drafts.notes)
     return drafts
 
@@ -247,7 +257,7 @@ def _draft_selected(
 ) -> Drafts:
     """Make a request of each selection, unless an earlier request names the same."""
     drafts, now = Drafts([], {}, [selected.describe(site.name, classes)]), clock.timestamp()
-    labels, listed = site.records.labels, {}
+    listed = {}
     whole = {(r.kind, r.label): r for r in earlier if not r.has_list}
     for request in (request for request in earlier if request.has_list):
         with suppress(Damaged):
@@ -258,7 +268,7 @@ def _draft_selected(
             id=new_id(),
             kind=selected.kind,
             client=site.name,
-            records=reportable(int((labels[selection.all_rows] != ERASED).sum())),
+            records=reportable(len(site.trained_on(selection.all_rows))),
             label=selected.label,
             filed=now,
             held_elsewhere=beyond.holders,

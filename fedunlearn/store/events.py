@@ -35,6 +35,13 @@ class Planned(Document):
     rounds: int
 
 
+class Rescheduled(Document):
+    """The learning rate and its decay, from the next round on. A retraining repeats that."""
+
+    event: Literal["rescheduled"] = "rescheduled"
+    schedule: dict[str, int | float]
+
+
 class Updates(Document):
     """One round's updates. The file has an array for each client, named by its place here."""
 
@@ -213,6 +220,7 @@ class Restored(Document):
 Event = (
     Created
     | Planned
+    | Rescheduled
     | Trained
     | Requested
     | Retrained

@@ -16,6 +16,7 @@ from fedunlearn.files import make_private, write_atomically
 from fedunlearn.models.weights import Weights
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Request
+from fedunlearn.settings import SCHEDULE, Training
 from fedunlearn.store import events
 from fedunlearn.store.checkpoints import Checkpoint, Checkpoints
 from fedunlearn.store.ledger import Entry, Ledger
@@ -115,13 +116,15 @@ class Federation:
         for file in set(self._summaries()) - {self.summary_path}:
             file.unlink()
 
-    def plan(self, rounds: int) -> None:
-        """Get ready to train up to this total."""
+    def plan(self, rounds: int, training: Training | None = None) -> None:
+        """Get ready to train up to this total, with the learning rate of `training`."""
         if rounds > self.state.round and not self.state.active:
             cause = "Every client has withdrawn" if self.state.clients else "No site is enrolled"
             raise BadInput(f"{cause}, so there is nobody to train.")
         if rounds != self.state.planned_rounds and rounds >= self.state.round:
             self.record(events.Planned(rounds=rounds))
+        if training and training != self.state.training_at(self.state.round + 1):
+            self.record(events.Rescheduled(schedule={k: getattr(training, k) for k in SCHEDULE}))
         self.reconcile()
 
     def file_requests(self, *requests: Request) -> None:

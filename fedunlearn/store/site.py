@@ -14,7 +14,7 @@ import numpy as np
 
 from fedunlearn.data.cache import ERASED, erase_records, load_records, save_records
 from fedunlearn.data.dataset import Dataset, find_names
-from fedunlearn.data.records import Records
+from fedunlearn.data.records import Mask, Records
 from fedunlearn.errors import BadInput, Damaged, reading
 from fedunlearn.files import write_atomically
 from fedunlearn.request import Filing, Request
@@ -22,6 +22,7 @@ from fedunlearn.schema import Document
 from fedunlearn.store import signing
 
 COLUMNS = ("ids", "patients", "clients", "splits")
+EVALUATED_SPLITS = ("validation", "test")
 PRIVATE_KEY = "key"
 MAX_FILE_NAME = 255
 
@@ -98,9 +99,9 @@ class Site:
         return self.index.path.is_file()
 
     def create(self, share: Dataset) -> None:
-        """Store the records. Of those not for training only the ids stay, for requests to name."""
+        """Store the records. Of a reference split only the ids stay, for requests to name."""
         save_records(share.records, self.directory / "records")
-        erase_records(self.directory / "records", np.flatnonzero(share.splits != "train"))
+        erase_records(self.directory / "records", np.flatnonzero(share.splits == "reference"))
         (self.directory / "requests").mkdir(mode=0o700)
         os.sync()
         self.index.create(share)
@@ -109,6 +110,14 @@ class Site:
     def records(self) -> Records:
         """Every row, those that were erased too."""
         return load_records(self.directory / "records")
+
+    def in_split(self, split: str) -> Mask:
+        return np.isin(self.index.columns["splits"], split)
+
+    def trained_on(self, rows: Collection[int]) -> Records:
+        """Return those of these rows that are for training, and are not erased."""
+        records, wanted = self.records, np.array(sorted(rows), int)
+        return records[wanted[self.in_split("train")[wanted] & (records.labels[wanted] != ERASED)]]
 
     def problems(self) -> Iterator[Damaged]:
         """Yield an error for each of its files that cannot be read."""
@@ -178,13 +187,14 @@ class Site:
 
     def forget_set(self, request: Request) -> Records:
         """Return the request's records, apart from those that an earlier request removed."""
-        records = self.records[np.array(self._selection_of(request).all_rows, int)]
-        return records[records.labels != ERASED]
+        return self.trained_on(self._selection_of(request).all_rows)
 
-    def retained(self, *, retired: Collection[int], trial: Request | None = None) -> Records:
-        """Return what may be trained on. `trial`, a dry run's request, is left out this once."""
+    def retained(
+        self, *, retired: Collection[int], trial: Request | None = None, split: str = "train"
+    ) -> Records:
+        """Return the records of a split that may be used. `trial` is a dry run's request."""
         records = self.records
-        kept = ~records.having([*retired, ERASED])
+        kept = ~records.having([*retired, ERASED]) & self.in_split(split)
         for selection in [
             *self.exclusions().values(),
             *map(self._selection_of, filter(None, [trial])),

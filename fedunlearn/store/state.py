@@ -9,6 +9,7 @@ from fedunlearn.findings import Attention
 from fedunlearn.formatting import natural_order
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Copy, Request
+from fedunlearn.settings import Training
 from fedunlearn.store import events
 from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.ledger import Entry
@@ -66,6 +67,8 @@ class State:
         """Each with the client that had it."""
 
         self.planned_rounds = created.settings.rounds
+        self.schedules = {1: created.settings.training}
+        """The training settings, by the first round that had them."""
         self.rounds: list[events.Trained] = []
         self.models: list[Checkpoint] = []
         self.optimizer: Checkpoint | None = None
@@ -117,6 +120,9 @@ class State:
         match event:
             case events.Planned():
                 self.planned_rounds = event.rounds
+            case events.Rescheduled():
+                changed = self.settings.training.model_copy(update=event.schedule)
+                self.schedules[self.round + 1] = changed
             case events.Trained():
                 self.rounds.append(event)
                 self.models.append(event.model)
@@ -303,6 +309,9 @@ class State:
         if (lead := self.mode.retraining_lead_days) is None:
             return None
         return clock.days_after(request.filed, max(0, self.settings.due_days - lead))
+
+    def training_at(self, server_round: int) -> Training:
+        return self.schedules[max(first for first in self.schedules if first <= server_round)]
 
     def can_connect(self, client: str) -> bool:
         return self.mode.has_local_sites or client in self.keys

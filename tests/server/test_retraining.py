@@ -112,8 +112,7 @@ def test_a_truncated_file_is_named_with_the_way_out(file, kept, cli, tiny):
     path.write_bytes((content := path.read_bytes())[: int(kept * len(content))])
     assert f"{path} is damaged" in cli("verify", tiny, code=1).err
     cli.forget(tiny, "south", "--patient", "patient-20")
-    if file != "index.json":  # which training does not need
-        assert f"{file} is damaged" in cli("retrain", tiny, code=1).err
+    assert f"{file} is damaged" in cli("retrain", tiny, code=1).err
     cli.forget(tiny, "west", "--all", "--method", "retrain")
     assert verdicts(cli, tiny) == ["exact"] * 3
 

@@ -41,7 +41,11 @@ class FederatedBackend:
     def __init__(self, given: Overrides, cache: Cache, report: Reporter) -> None:
         own, given = split_off(given, "request.", "measure-on")
         self._cell = parse(CellSettings, {"request.all": False} | own)
-        self._settings, self._report, self._cache = parse(Settings, given), report, cache.cache
+        self._settings, self._report, self._cache = (
+            Settings.for_new_federation(given),
+            report,
+            cache.cache,
+        )
         check_fit(self._settings.runtime)
         dataset, request = cache.dataset(self._settings), self._cell.request
         request.check(dataset, self._settings)

@@ -56,7 +56,9 @@ class RequestSettings(Section):
         ask = RequestSpec(site.name, None, patients, self.label, self.all)
         if self.sample:
             rng = stream(federation.state.settings.seed, "sample")
-            ids = rng.permutation(np.array(site.index.columns["ids"]))[: self.sample]
+            ids = rng.permutation(np.array(site.index.columns["ids"])[site.in_split("train")])[
+                : self.sample
+            ]
             (file := site.directory / "sample.txt").write_text("\n".join(ids), "utf-8")
             return replace(ask, records=file)
         if self.marked:
