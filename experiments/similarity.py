@@ -6,7 +6,7 @@ import time
 import torch
 
 from fedunlearn.benchmark.provenance import processor
-from fedunlearn.methods.similarity import most_similar
+from fedunlearn.methods.blocks.similarity import most_similar
 
 RETAINED, FORGOTTEN, DIMENSIONS = 160_000, 4_000, 512
 TF, SF = 0.8, 0.9

@@ -21,7 +21,7 @@ SUBJECTS: dict[Part, str] = {
     "ordinary": "the ordinary records",
     "unmatched": "the unmatched records",
 }
-Outcome = Literal["passed", "failed", "overshot", "unclear", "blind"]
+TestResult = Literal["passed", "failed", "overshot", "unclear", "blind"]
 T = TypeVar("T")
 
 
@@ -92,7 +92,7 @@ class Test(Document):
     """One figure of an audit, for each model, and how the candidate's is to be read."""
 
     name: str
-    outcome: Outcome
+    outcome: TestResult
     figures: dict[str, float]
 
 

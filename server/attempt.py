@@ -7,7 +7,7 @@ from importlib import import_module
 from fedunlearn.data.records import Mask
 from fedunlearn.evidence import guard
 from fedunlearn.evidence.assessment import NO_RECORDS
-from fedunlearn.evidence.observation import frozen_head, observe
+from fedunlearn.evidence.outputs import compute_outputs, frozen_head
 from fedunlearn.findings import REFUSED, Finding, Verdict, after_audit
 from fedunlearn.flower.messages import MeasureIns, RequestRes
 from fedunlearn.flower.transport import route_measurement
@@ -71,7 +71,7 @@ def review(
     finite = is_finite(candidate.weights)
     before = server.validate(context.weights)
     original_head = frozen_head(server.model.load(context.weights))
-    validation = observe(server.model.load(candidate.weights), server.validation)
+    validation = compute_outputs(server.model.load(candidate.weights), server.validation)
 
     if finite and context.method.exact:
         # The guard has no say: were retraining refused for its cost, there would be no way out.
@@ -85,7 +85,7 @@ def review(
             original_head=original_head,
             unchanged=guard.is_unchanged(candidate.weights, context.weights),
             classes=state.classes,
-            gone=gone,
+            absent_classes=gone,
             erased=sorted(leaving | state.erased),
             budget=settings.budget,
         )

@@ -1,7 +1,7 @@
 """The life of a request at the server: ledger, method, guard, commit, deletion, receipt."""
 
 from fedunlearn.errors import Failure, one_line
-from fedunlearn.evidence.attention import attention
+from fedunlearn.evidence.gradcam import gradcam
 from fedunlearn.federation.evaluation import gradcam_samples
 from fedunlearn.receipt import Receipt
 from fedunlearn.runtime.job import Forget
@@ -65,7 +65,7 @@ def commit(
     if made.models:
         # Taken now, because the models that they are of may be deleted in a moment.
         shown = gradcam_samples(federation, server.state.requests[receipts[0].request])
-        maps = {name: attention(server.model.load(w), shown) for name, w in made.models.items()}
+        maps = {name: gradcam(server.model.load(w), shown) for name, w in made.models.items()}
     federation.record(
         Answered(
             receipts=receipts,

@@ -14,7 +14,7 @@ def answer(context: UnlearnContext) -> Candidate:
         forget=forget,
         retain=retain,
         reference=unseen,
-        gone=sorted({*manager.retired, *forget.classes_not_in(retain.classes)}),
+        absent_classes=sorted({*manager.retired, *forget.classes_not_in(retain.classes)}),
         seed=manager.seed,
     )
     model, _ = task.solved_by(context.method, context.method.settings(context.settings))

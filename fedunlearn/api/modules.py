@@ -49,13 +49,15 @@ def unlearn(
     """
     chosen, limit = find_method(method, on_records=True), parse(Guard, {"budget": budget})
     own = chosen.settings(dotted(settings or {}, PREFIX))
-    plain, task = task_for(model, forget=forget, retain=retain, unseen=unseen, gone=gone, seed=seed)
+    adapter, task = task_for(
+        model, forget=forget, retain=retain, unseen=unseen, absent_classes=gone, seed=seed
+    )
     if not (task.retain or task.reference):
         raise BadInput("Give retain or unseen: other records have to hold the model steady.")
-    checked = plain.records("validation", validation) or task.reference or task.retain
+    checked = adapter.records("validation", validation) or task.reference or task.retain
     candidate, seconds = task.solved_by(chosen, own)
     findings = task.assessed(candidate)
-    outcome = guarded(plain, candidate, findings, checked, task.gone, limit, seconds)
+    outcome = guarded(adapter, candidate, findings, checked, task.absent_classes, limit, seconds)
     return replace(outcome, reasons=outcome.reasons + not_retired(task))
 
 
@@ -86,26 +88,26 @@ def audit(
 
     The verdict is `forgotten` only if a `retrained` model confirms every part of the request.
     """
-    plain, task = task_for(
-        original, forget=forget, retain=retain, unseen=unseen, gone=gone, seed=seed
+    adapter, task = task_for(
+        original, forget=forget, retain=retain, unseen=unseen, absent_classes=gone, seed=seed
     )
     if not (task.retain or task.reference):
         raise BadInput("Give retain or unseen: the records have to be held against others.")
-    models = {"original": plain.model, "candidate": _alike(plain, "candidate", candidate)}
+    models = {"original": adapter.model, "candidate": _alike(adapter, "candidate", candidate)}
     findings, comparison = task.assessed(models["candidate"]), None
     conclusions = findings.conclusions
     if not is_finite(models["candidate"].weights()):
         conclusions = [NOT_FINITE]
     elif retrained is not None:
-        models["retrained"] = _alike(plain, "retrained", retrained)
-        comparison = against_retraining.audit(task.survey, models, findings, stream(seed, "audit"))
+        models["retrained"] = _alike(adapter, "retrained", retrained)
+        comparison = against_retraining.audit(task.triage, models, findings, stream(seed, "audit"))
         conclusions = comparison.conclusions
     reasons = [conclusion.reason for conclusion in conclusions] + not_retired(task)
     return Evidence(overall(conclusions), reasons, by_part(conclusions), findings, comparison)
 
 
-def _alike(plain: ModuleAdapter, name: str, module: nn.Module) -> Classifier:
-    model = ModuleAdapter.of(module, torch.zeros(1, *plain.shape)).model
-    if model.head.weight.shape != plain.model.head.weight.shape:
+def _alike(adapter: ModuleAdapter, name: str, module: nn.Module) -> Classifier:
+    model = ModuleAdapter.of(module, torch.zeros(1, *adapter.shape)).model
+    if model.head.weight.shape != adapter.model.head.weight.shape:
         raise BadInput(f"The {name} model's last layer differs in shape from the original's.")
     return model

@@ -7,10 +7,9 @@ import numpy as np
 
 from fedunlearn.data.records import Mask
 from fedunlearn.evidence import verdicts
-from fedunlearn.evidence.membership import membership_auc
-from fedunlearn.evidence.observation import Observed, correct_with, observe
-from fedunlearn.evidence.refresh import refreshed
-from fedunlearn.evidence.survey import Survey
+from fedunlearn.evidence.outputs import Outputs, compute_outputs, correct_with, refreshed
+from fedunlearn.evidence.statistics import membership_auc
+from fedunlearn.evidence.triage import Triage
 from fedunlearn.findings import (
     ERASED_PARTS,
     Change,
@@ -35,29 +34,34 @@ BROKEN = Finding(verdict="not-forgotten", reason="The model's outputs are not fi
 D = TypeVar("D", bound=Document)
 
 
-def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> Findings:
+def assess(triage: Triage, candidate: Classifier, rng: np.random.Generator) -> Findings:
     """Measure a candidate on each part of the request, and judge each."""
-    if not len(survey.forget):
+    if not len(triage.forget):
         return Findings(conclusions=[NO_RECORDS])
-    models = candidate, refreshed(candidate, survey.remaining, rng)
+    models = candidate, refreshed(candidate, triage.remaining, rng)
     # Each list holds what the original, the candidate and the refreshed candidate make of a set.
-    forget = [survey.forget, *(observe(model, survey.forget.records) for model in models)]
-    reference = [survey.reference, *(observe(model, survey.reference.records) for model in models)]
+    forget = [triage.forget, *(compute_outputs(model, triage.forget.records) for model in models)]
+    reference = [
+        triage.reference,
+        *(compute_outputs(model, triage.reference.records) for model in models),
+    ]
     if not all(np.isfinite(seen.logits).all() for seen in forget + reference):
         return Findings(conclusions=[BROKEN])
 
     found, erasures, ordinary = dict[Part, Finding](), dict[Part, Erasure](), None
-    for part, rows in survey.parts.items():
-        stages, records, count = [f[rows] for f in forget], int(rows.sum()), survey.counts[part]
+    for part, rows in triage.parts.items():
+        stages, records, count = [f[rows] for f in forget], int(rows.sum()), triage.counts[part]
         if part in ERASED_PARTS:
-            more = survey.reference.records.having(survey.leaving if part == "class" else [])
+            more = triage.reference.records.having(
+                triage.removed_classes if part == "class" else []
+            )
             stages = [own + r[more] for own, r in zip(stages, reference, strict=True)]
             rate, images = _accuracy(stages), len(stages[0])
-            hits = with_original_head(survey, stages[1], reference[1])
+            hits = with_original_head(triage, stages[1], reference[1])
             restored = None if hits is None else float(hits.mean())
             # A trigger is found only if the model reacts to it. A class is merely named.
-            learned = part == "trigger" or _beats_guessing(survey)
-            confusion = _confusion(stages[0], survey.others) if learned else 1.0
+            learned = part == "trigger" or _beats_guessing(triage)
+            confusion = _confusion(stages[0], triage.others) if learned else 1.0
             finding = verdicts.judge_erasure(
                 part, rate, restored=restored, images=images, confusion=confusion
             )
@@ -66,34 +70,36 @@ def assess(survey: Survey, candidate: Classifier, rng: np.random.Generator) -> F
                     records=count and images, label_rate=rate, with_original_head=restored
                 )
         elif part == "ordinary":
-            figures = _ordinary(stages, [seen[survey.lent :] for seen in reference], count)
+            figures = _ordinary(
+                stages, [seen[triage.reference_anchors :] for seen in reference], count
+            )
             finding = verdicts.judge_ordinary(figures, records)
             ordinary = figures if records >= MIN_REPORTABLE else None
         else:
             finding = verdicts.judge_unmatched(records)
         found[part] = verdicts.capped(finding, part, records)
 
-    whole = [seen[survey.reportable] for seen in forget]
+    whole = [seen[triage.reportable] for seen in forget]
     findings = Findings(
-        conclusions=labelled(survey, found),
-        accuracy=_accuracy(whole) if survey.reportable.any() else None,
-        losses=_losses(whole, reference, survey) if survey.reportable.any() else None,
+        conclusions=labelled(triage, found),
+        accuracy=_accuracy(whole) if triage.reportable.any() else None,
+        losses=_losses(whole, reference, triage) if triage.reportable.any() else None,
         of_class=erasures.get("class"),
         of_trait=erasures.get("trigger"),
         ordinary=ordinary,
     )
-    return blurred(survey, findings)
+    return rounded_if_withheld(triage, findings)
 
 
-def labelled(survey: Survey, found: Mapping[Part, Finding]) -> list[Finding]:
+def labelled(triage: Triage, found: Mapping[Part, Finding]) -> list[Finding]:
     """Give each finding its part's name and count."""
     return [
-        finding.model_copy(update={"part": part, "records": survey.counts[part]})
+        finding.model_copy(update={"part": part, "records": triage.counts[part]})
         for part, finding in found.items()
     ]
 
 
-def blurred(survey: Survey, figures: D) -> D:
+def rounded_if_withheld(triage: Triage, figures: D) -> D:
     """Round to two decimals if a count is withheld: an exact share gives its denominator away."""
 
     def rounded(value: Any) -> Any:
@@ -103,58 +109,58 @@ def blurred(survey: Survey, figures: D) -> D:
             return [rounded(item) for item in value]
         return round(value, 2) if isinstance(value, float) else value
 
-    if None not in survey.counts.values():
+    if None not in triage.counts.values():
         return figures
     return figures.model_validate(rounded(figures.model_dump()))
 
 
-def with_original_head(survey: Survey, seen: Observed, reference: Observed) -> Mask | None:
+def with_original_head(triage: Triage, seen: Outputs, reference: Outputs) -> Mask | None:
     """Say which records get their label from a candidate's features and the original last layer."""
-    others = reference[~reference.records.having(survey.gone)]
-    return correct_with(survey.original_head, seen, others)
+    others = reference[~reference.records.having(triage.absent_classes)]
+    return correct_with(triage.original_head, seen, others)
 
 
 def _change(values: Sequence[float]) -> Change[float]:
     return Change[float](before=values[0], after=values[1], refreshed=values[2])
 
 
-def _accuracy(stages: Sequence[Observed]) -> Change[float]:
+def _accuracy(stages: Sequence[Outputs]) -> Change[float]:
     return _change([seen.correct.mean() for seen in stages])
 
 
-def _beats_guessing(survey: Survey) -> bool:
+def _beats_guessing(triage: Triage) -> bool:
     """Whether the original model recognises the median remaining class more often than chance.
 
     Random weights can favour one class's images with its own label, but not most classes'.
     """
-    others = survey.others[~survey.others.records.having(survey.gone)]
+    others = triage.others[~triage.others.records.having(triage.absent_classes)]
     recalls = [others.correct[others.labels == label].mean() for label in others.records.classes]
     return bool(recalls and np.median(recalls) > 1 / others.logits.shape[1])
 
 
-def _confusion(seen: Observed, others: Observed) -> float:
+def _confusion(seen: Outputs, others: Outputs) -> float:
     """Return how often these records' labels go to the other class that gets them most.
 
     A weak model gives one label to nearly every image. With no other images it is 1.
     """
 
     def most(label: int) -> float:
-        strangers = others[others.labels != label]
-        given = np.bincount(strangers.labels, strangers.predictions == label)
-        shares = given / np.maximum(np.bincount(strangers.labels), MIN_REPORTABLE)
-        return float(shares.max()) if len(strangers) else 1.0
+        other_classes = others[others.labels != label]
+        given = np.bincount(other_classes.labels, other_classes.predictions == label)
+        shares = given / np.maximum(np.bincount(other_classes.labels), MIN_REPORTABLE)
+        return float(shares.max()) if len(other_classes) else 1.0
 
     labels, counts = np.unique(seen.labels, return_counts=True)
     return float(np.average([most(label) for label in labels], weights=counts))
 
 
-def _losses(forget: Sequence[Observed], reference: Sequence[Observed], survey: Survey) -> Losses:
-    def shares(seen: Observed) -> list[float]:
+def _losses(forget: Sequence[Outputs], reference: Sequence[Outputs], triage: Triage) -> Losses:
+    def shares(seen: Outputs) -> list[float]:
         bins = np.digitize(seen.losses, 10 ** LOSS_EDGES[1:-1])
         counts = np.bincount(bins, minlength=len(LOSS_EDGES) - 1)
         return [round(count / max(1, len(seen)), 4) for count in counts.tolist()]
 
-    unseen = ~survey.reference.records.having(survey.gone)
+    unseen = ~triage.reference.records.having(triage.absent_classes)
     return Losses(
         edges=LOSS_EDGES.tolist(),
         forget_before=shares(forget[0]),
@@ -165,7 +171,7 @@ def _losses(forget: Sequence[Observed], reference: Sequence[Observed], survey: S
 
 
 def _ordinary(
-    forget: Sequence[Observed], reference: Sequence[Observed], count: int | None
+    forget: Sequence[Outputs], reference: Sequence[Outputs], count: int | None
 ) -> Ordinary:
     labels, counts = np.unique(forget[0].labels, return_counts=True)
     matched = [

@@ -8,13 +8,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fedunlearn.data.records import Floats, Mask
-from fedunlearn.evidence.observation import Observed
+from fedunlearn.evidence.outputs import Outputs
 
 OFFLINE_A = 0.3
 SPLITS = 10
 
 
-def forgetting_score(forget: Observed, unseen: Observed, rng: np.random.Generator) -> float:
+def forgetting_score(forget: Outputs, unseen: Outputs, rng: np.random.Generator) -> float:
     """The thesis's score: how far from chance a classifier on the loss is. Lower is better."""
     size, accuracies = min(len(forget), len(unseen)), []
     sides, asked = np.repeat([1, 0], size), np.tile(np.arange(size) % 2 == 1, 2)
@@ -25,12 +25,12 @@ def forgetting_score(forget: Observed, unseen: Observed, rng: np.random.Generato
     return abs(float(np.mean(accuracies)) - 0.5)
 
 
-def forgetting_error(forget: Observed, unseen: Observed) -> float:
+def forgetting_error(forget: Outputs, unseen: Outputs) -> float:
     """The score's standard error, for a model that shows no difference."""
     return float(0.5 / np.sqrt(2 * min(len(forget), len(unseen))))
 
 
-def loss_distance(forget: Observed, unseen: Observed) -> float:
+def loss_distance(forget: Outputs, unseen: Outputs) -> float:
     """The most that any threshold on the loss beats chance by, on the forgetting score's scale.
 
     The score's own threshold lies near the mean, where two unlike distributions may cross.
@@ -38,10 +38,10 @@ def loss_distance(forget: Observed, unseen: Observed) -> float:
     return float(ks_2samp(forget.margins, unseen.margins, method="asymp").statistic / 2)
 
 
-def mia_success_rate(forget: Observed, members: Observed, unseen: Observed) -> float:
+def mia_success_rate(forget: Outputs, members: Outputs, unseen: Outputs) -> float:
     """The Maverick paper's ASR: the share of forget records that entropy calls members."""
 
-    def entropies(seen: Observed) -> Floats:
+    def entropies(seen: Outputs) -> Floats:
         return np.reshape(entropy(softmax(seen.logits.astype(float), axis=1), axis=1), (-1, 1))
 
     sides = np.repeat([1, 0], [len(members), len(unseen)])
@@ -49,22 +49,22 @@ def mia_success_rate(forget: Observed, members: Observed, unseen: Observed) -> f
     return float(attack.predict(entropies(forget)).mean())
 
 
-def rmia_scores(target: Observed, reference: Observed) -> Floats:
+def rmia_scores(target: Outputs, shadow: Outputs) -> Floats:
     """Offline RMIA with one reference model (Zarifzadeh et al., 2024): log Pr(x | model) / Pr(x).
 
     With gamma = 1, RMIA's score is this ratio's rank among unseen records, which an AUC is too.
     """
-    marginal = ((1 + OFFLINE_A) * expit(reference.margins.astype(float)) + 1 - OFFLINE_A) / 2
+    marginal = ((1 + OFFLINE_A) * expit(shadow.margins.astype(float)) + 1 - OFFLINE_A) / 2
     scores: Floats = log_expit(target.margins.astype(float)) - np.log(marginal)
     return scores
 
 
-def difference_scores(after: Observed, before: Observed) -> Floats:
+def difference_scores(after: Outputs, before: Outputs) -> Floats:
     """The difference attack: how far each label's log-odds fell from one model to the next."""
     return before.margins - after.margins
 
 
-def probe(fitted_on: Observed, asked: Observed) -> Mask:
+def probe(fitted_on: Outputs, asked: Outputs) -> Mask:
     """Fit a new last layer on a model's features, and say which records get their label from it."""
     head = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
     head.fit(fitted_on.features, fitted_on.labels)

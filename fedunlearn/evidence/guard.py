@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedunlearn.data.records import Integers, Mask
-from fedunlearn.evidence.chance import at_least
-from fedunlearn.evidence.observation import Head, Observed, correct_with
+from fedunlearn.evidence.outputs import Head, Outputs, correct_with
+from fedunlearn.evidence.statistics import binom_sf
 from fedunlearn.evidence.verdicts import CEILINGS, RESTORED_CEILING
 from fedunlearn.findings import REFUSED, Finding, Verdict, by_part, overall
 from fedunlearn.models.weights import Weights
@@ -29,23 +29,25 @@ class Ruling:
 def rule(
     findings: Sequence[Finding],
     *,
-    validation: Observed,
+    validation: Outputs,
     baseline: Mask,
     original_head: Head,
     unchanged: bool,
     classes: Sequence[str],
-    gone: Collection[int],
+    absent_classes: Collection[int],
     erased: Collection[int],
     budget: float,
 ) -> Ruling:
-    """Join the requester's findings and the guard's.
+    """Decide on a candidate from the requester's findings and the guard's own checks.
 
-    `validation` is what the candidate makes of the server's images. The `gone` classes do not
-    count toward the cost, and the `erased` ones must no longer be given.
+    `validation` holds the candidate's outputs on the server's images. The `absent_classes` do not
+    count toward the cost, and the model must no longer predict the `erased` ones.
     """
     if NOT_FINITE in findings:
         return Ruling(NOT_FINITE.verdict, [NOT_FINITE.reason], [NOT_FINITE.reason])
-    survivors = surviving_classes(validation, original_head, classes, gone=gone, erased=erased)
+    survivors = surviving_classes(
+        validation, original_head, classes, absent_classes=absent_classes, erased=erased
+    )
     of_class = next((finding for finding in findings if finding.part == "class"), None)
     if survivors and of_class:
         # What the class earned on the requester's images did not hold, so it is not repeated.
@@ -59,7 +61,7 @@ def rule(
         baseline=baseline,
         correct=validation.correct,
         classes=classes,
-        gone=gone,
+        absent_classes=absent_classes,
         budget=budget,
     )
     reasons = [finding.reason for finding in findings]
@@ -84,13 +86,13 @@ def objections(
     baseline: Mask,
     correct: Mask,
     classes: Sequence[str],
-    gone: Collection[int],
+    absent_classes: Collection[int],
     budget: float,
 ) -> list[str]:
     """List the damage that rules a candidate out. `baseline` is from the last training round."""
     if not len(labels):
         return ["Requests have removed all of the validation data, so no cost can be measured."]
-    remaining = ~np.isin(labels, list(gone))
+    remaining = ~np.isin(labels, list(absent_classes))
     found = []
     if remaining.any():
         before, after = baseline[remaining], correct[remaining]
@@ -111,15 +113,15 @@ def objections(
 
 
 def surviving_classes(
-    validation: Observed,
+    validation: Outputs,
     original_head: Head,
     classes: Sequence[str],
     *,
-    gone: Collection[int],
+    absent_classes: Collection[int],
     erased: Collection[int],
 ) -> list[Finding]:
     """Test on images that the requester never saw that classes which must be gone are gone."""
-    reasons, others = [], validation[~validation.records.having(gone)]
+    reasons, others = [], validation[~validation.records.having(absent_classes)]
     for label in erased:
         own = validation[validation.labels == label]
         recognises = f'recognises class "{classes[label]}" in the validation images'
@@ -134,4 +136,4 @@ def surviving_classes(
 def _is_real(before: Mask, after: Mask) -> bool:
     """A sign test on the records that changed, so that chance is not taken for damage."""
     lost, gained = int(np.sum(before & ~after)), int(np.sum(after & ~before))
-    return at_least(lost, lost + gained, 0.5) < DAMAGE_ALPHA
+    return binom_sf(lost, lost + gained, 0.5) < DAMAGE_ALPHA

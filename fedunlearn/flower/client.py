@@ -58,7 +58,7 @@ def _unlearn(message: Message, ins: ModuleUnlearnIns, held: Holdings) -> Message
         forget=held.forget,
         retain=held.retain,
         unseen=None,
-        gone=ins.gone,
+        absent_classes=ins.gone,
         seed=ins.seed,
     )
     task.original.load(messages.unpack_model(message.content, like=task.original.weights()))

@@ -53,7 +53,7 @@ def handle_audit(
     ins = messages.unpack(message.content, RequestIns)
     task, models = _task(message, ins, model, forget, retain), _models(message, model)
     findings = audit(
-        task.survey,
+        task.triage,
         {"original": model} | models,
         task.assessed(models["candidate"]),
         stream(task.seed, "audit"),
@@ -79,7 +79,7 @@ def _task(
         forget=forget,
         retain=retain,
         reference=reference,
-        gone=sorted({*ins.retired, *orphaned}),
+        absent_classes=sorted({*ins.retired, *orphaned}),
         # Not keyed by the request's random id, so that a dry run foretells the real one.
         seed=ins.model_spec.seed,
         past=ins.past,
@@ -90,7 +90,7 @@ def _report(task: Task, candidate: Classifier, seconds: float) -> RequestRes:
     started = time.perf_counter()
     return RequestRes(
         findings=task.assessed(candidate),
-        leaving=task.survey.leaving,
+        leaving=task.triage.removed_classes,
         retained_classes=task.retain.classes,
         unlearning_seconds=seconds,
         evidence_seconds=time.perf_counter() - started,

@@ -51,23 +51,25 @@ def request_unlearning(
     inputs, labels = tensors("validation", validation)
     if not len(labels):
         raise BadInput("The guard needs validation data.")
-    plain = ModuleAdapter.of(model, inputs)
+    adapter = ModuleAdapter.of(model, inputs)
     checked, shared = (
-        plain.records("validation", (inputs, labels)),
-        plain.records("reference", reference),
+        adapter.records("validation", (inputs, labels)),
+        adapter.records("reference", reference),
     )
-    gone, nodes = plain.checked_classes(gone), {client: _find(grid, client)}
+    gone, nodes = adapter.checked_classes(gone), {client: _find(grid, client)}
     ins = ModuleUnlearnIns(
         client=client, request=request, method=method, settings=given, gone=gone, seed=seed
     )
     weights, reply = route_unlearning(
         Transport(grid, lambda: nodes, timeout=timeout),
         ins,
-        plain.model.weights(),
+        adapter.model.weights(),
         shared.sample(len(shared), stream(seed, "reference")),
     )
-    candidate = plain.model.copy().load(weights).round_to(plain.dtypes)
-    return guarded(plain, candidate, reply.findings, checked, gone, limit, reply.unlearning_seconds)
+    candidate = adapter.model.copy().load(weights).round_to(adapter.dtypes)
+    return guarded(
+        adapter, candidate, reply.findings, checked, gone, limit, reply.unlearning_seconds
+    )
 
 
 def _find(grid: Grid, client: str) -> int:

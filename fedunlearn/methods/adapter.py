@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, Failure, one_line
 from fedunlearn.evidence import guard
-from fedunlearn.evidence.observation import frozen_head, observe
+from fedunlearn.evidence.outputs import compute_outputs, frozen_head
 from fedunlearn.findings import Finding, Findings, Verdict
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
@@ -111,29 +111,36 @@ def task_for(
     forget: Data,
     retain: Data | None,
     unseen: Data | None,
-    gone: Collection[int] | None,
+    absent_classes: Collection[int] | None,
     seed: int,
 ) -> tuple[ModuleAdapter, Task]:
-    """Check the user's arguments. Only the classes in `gone` go: `retain` may be a mere sample."""
+    """Check the user's arguments, and make a task of them.
+
+    A class that `retain` lacks does not count as absent, since `retain` may be a sample.
+    """
     inputs, labels = tensors("forget", forget)
     if not len(labels):
         raise BadInput("The forget set is empty.")
-    plain = ModuleAdapter.of(module, inputs)
-    unwanted, kept = plain.records("forget", (inputs, labels)), plain.records("retain", retain)
-    gone, others = (
-        plain.checked_classes(() if gone is None else gone),
-        plain.records("unseen", unseen),
+    adapter = ModuleAdapter.of(module, inputs)
+    unwanted, kept = adapter.records("forget", (inputs, labels)), adapter.records("retain", retain)
+    absent_classes, others = (
+        adapter.checked_classes(() if absent_classes is None else absent_classes),
+        adapter.records("unseen", unseen),
     )
     # Parts of a reference set are taken from its front, and the user's may be sorted by class.
     reference = others.sample(len(others), np.random.default_rng(seed))
-    kept = kept[~kept.having(gone)]
-    return plain, Task(plain.model, unwanted, kept, reference, gone, seed, dtypes=plain.dtypes)
+    kept = kept[~kept.having(absent_classes)]
+    return adapter, Task(
+        adapter.model, unwanted, kept, reference, absent_classes, seed, dtypes=adapter.dtypes
+    )
 
 
 def not_retired(task: Task) -> list[str]:
     """Point out the classes that the user may have meant to retire, but did not name."""
     many = np.flatnonzero(np.bincount(task.forget.labels) >= MIN_REPORTABLE).tolist()
-    lacking = sorted(set(many) - {*task.retain.classes, *task.gone}) if task.retain else []
+    lacking = (
+        sorted(set(many) - {*task.retain.classes, *task.absent_classes}) if task.retain else []
+    )
     return [
         f"Class {label} is in forget and not in retain. To retire it, pass gone=[{label}]."
         for label in lacking
@@ -154,7 +161,7 @@ def tensors(name: str, data: Data | None) -> tuple[Tensor, Tensor]:
 
 
 def _gives_probabilities(model: Classifier, example: Records) -> bool:
-    seen = observe(model, example)
+    seen = compute_outputs(model, example)
     if model.has_single_logit:
         logit = frozen_head(model)(seen.features)[0, 1]
         return bool(np.isclose(seen.logits[0, 1], expit(logit), atol=1e-6))
@@ -236,27 +243,30 @@ class Outcome:
 
 
 def guarded(
-    plain: ModuleAdapter,
+    adapter: ModuleAdapter,
     candidate: Classifier,
     findings: Findings,
     validation: Records,
-    gone: list[int],
+    absent_classes: list[int],
     limit: Guard,
     seconds: float,
 ) -> Outcome:
-    before, after = observe(plain.model, validation), observe(candidate, validation)
+    before, after = (
+        compute_outputs(adapter.model, validation),
+        compute_outputs(candidate, validation),
+    )
     ruling = guard.rule(
         findings.conclusions if is_finite(candidate.weights()) else [guard.NOT_FINITE],
         validation=after,
         baseline=before.correct,
-        original_head=frozen_head(plain.model),
-        unchanged=guard.is_unchanged(candidate.weights(), plain.model.weights()),
+        original_head=frozen_head(adapter.model),
+        unchanged=guard.is_unchanged(candidate.weights(), adapter.model.weights()),
         classes=[str(label) for label in range(candidate.classes)],
-        gone=gone,
-        erased=gone,
+        absent_classes=absent_classes,
+        erased=absent_classes,
         budget=limit.budget,
     )
-    remaining = ~validation.having(gone)
+    remaining = ~validation.having(absent_classes)
     accuracy_before, accuracy_after = (
         float(seen.correct[remaining].mean()) if remaining.any() else np.nan
         for seen in (before, after)
@@ -266,10 +276,10 @@ def guarded(
         reasons=ruling.reasons,
         parts=ruling.parts,
         refusals=ruling.refusals,
-        classes_gone=gone,
+        classes_gone=absent_classes,
         accuracy_before=accuracy_before,
         accuracy_after=accuracy_after,
         seconds=seconds,
         findings=findings,
-        candidate=plain.module_of(candidate),
+        candidate=adapter.module_of(candidate),
     )

@@ -7,13 +7,18 @@ share of the retain set. Both teachers are in eval mode.
 import numpy as np
 from pydantic import Field
 
-from fedunlearn.methods.batching import shuffled_batches
+from fedunlearn.methods.blocks.distillation import (
+    Distillation,
+    Distiller,
+    adam_steps,
+    shuffled_batches,
+    teacher_of,
+)
 from fedunlearn.methods.task import Task
-from fedunlearn.methods.teaching import Lesson, Teaching, adam_steps, teacher_of
 from fedunlearn.models.classifier import Classifier
 
 
-class Settings(Teaching):
+class Settings(Distillation):
     share: float = Field(0.3, gt=0, le=1)
 
 
@@ -21,9 +26,9 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     retain = task.anchors.sample(max(1, round(settings.share * len(task.anchors))), rng)
     competent = teacher_of(task.original, retain, task)
     incompetent = teacher_of(model.untrained(rng), task.forget, task)
-    lesson = Lesson(
+    distiller = Distiller(
         model, task, retain, competent, incompetent, settings, adam_steps(model, settings.lr)
     )
     for _ in range(settings.epochs):
         rows = np.arange(len(retain))
-        lesson.teach(shuffled_batches(len(task.forget), rows, settings.batch_size, rng), rng)
+        distiller.train(shuffled_batches(len(task.forget), rows, settings.batch_size, rng), rng)

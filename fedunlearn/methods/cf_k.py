@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 from torch.nn import functional
 
-from fedunlearn.methods.descent import Descent
+from fedunlearn.methods.blocks.descent import Descent
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.training import descend

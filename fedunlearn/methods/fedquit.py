@@ -28,7 +28,7 @@ def teacher_logits(logits: Floats, labels: Integers) -> Floats:
 
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
     forget = task.forget
-    targets = model.tensor(teacher_logits(task.survey.forget.logits, forget.labels)).softmax(dim=1)
+    targets = model.tensor(teacher_logits(task.triage.forget.logits, forget.labels)).softmax(dim=1)
     optimizer = torch.optim.Adam(model.network.eval().parameters(), lr=settings.lr, fused=True)
     for _ in range(settings.epochs):
         for rows in batches(len(forget), settings.batch_size, rng):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedunlearn.methods.descent import Descent, fit_epoch
+from fedunlearn.methods.blocks.descent import Descent, fit_epoch
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 

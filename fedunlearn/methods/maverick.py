@@ -4,11 +4,11 @@ The idea is the paper's: on the requester alone, pull f(x) toward f(x + delta). 
 
 - The target is the original model's, frozen, with the label masked out. Noise alone fails when it
   maps to the very label that is to go.
-- The noise is put on a stand-in for x, and x's features are pulled toward the stand-in's too.
-  Otherwise a trait is only redirected to another label, and a class stays in the features.
+- The noise is put on a counterfactual of x, and x's features are pulled toward its features too.
+  Otherwise a trigger is only redirected to another label, and a class stays in the features.
 - BatchNorm is frozen, and the label must also stay away once its statistics are estimated anew.
-- Other images anchor the model, in the loss and in the direction of each step (see `Editor`).
-- Only a class or a trigger is erased. Ordinary records are brought level with unseen ones,
+- Other images anchor the model: in the loss, and through the `PreconditionedOptimizer`.
+- Only a class or a trigger is erased. Ordinary records are calibrated to look like unseen ones,
   if they measurably stand out. If not, an edit would gain nothing and would point at them.
 """
 
@@ -22,22 +22,30 @@ from torch.nn import functional
 
 from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
-from fedunlearn.evidence.observation import features_and_logits, observe
-from fedunlearn.evidence.refresh import always_refreshed
-from fedunlearn.evidence.survey import Survey
-from fedunlearn.methods.levelling import level
-from fedunlearn.methods.noisy_targets import banned_labels, calibrate_sigma, noisy_targets
-from fedunlearn.methods.stand_ins import StandIns, stand_ins
+from fedunlearn.evidence.outputs import always_refreshed, compute_outputs, features_and_logits
+from fedunlearn.evidence.triage import Triage
+from fedunlearn.methods.blocks.calibration import calibrate
+from fedunlearn.methods.blocks.counterfactuals import (
+    Counterfactuals,
+    banned_labels,
+    calibrate_sigma,
+    make_counterfactuals,
+    noisy_targets,
+)
+from fedunlearn.methods.blocks.optimizer import (
+    PreconditionedOptimizer,
+    close_outputs,
+    preconditioned,
+)
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.models.editor import Editor, close_outputs, editing
 from fedunlearn.models.training import divergence, log_odds
 
 MAX_PROTECTED = 512
 MAX_POOLED = 2048
 MAX_CHECKED = 256
 MAX_ERASED = 1024
-CLASS_AIM, TRAIT_AIM = -4.0, -8.0
+CLASS_AIM, TRIGGER_AIM = -4.0, -8.0
 """The label's log-odds that a step aims for. Later rounds undo part of a trait's fall."""
 Change = Literal["masking", "stand-ins", "refresh", "anchors", "covariance", "closing", "sorting"]
 
@@ -60,64 +68,70 @@ class Settings(Section):
 
 
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
-    survey = task.survey
+    triage = task.triage
     if settings.without == "sorting":
-        survey = replace(survey, of_trait=~survey.of_class)
-    if not survey.erase.any() and not survey.has_visible_lead:
+        triage = replace(triage, of_trigger=~triage.of_class)
+    if not triage.erase.any() and not triage.has_visible_lead:
         return
-    ordinary = survey.forget.records[~survey.erase]
-    if len(survey.others) < 2 and survey.erase.any():
+    ordinary = triage.forget.records[~triage.erase]
+    if len(triage.others) < 2 and triage.erase.any():
         raise ValueError("too few images remain to anchor the model on")
-    protected = survey.anchors.records + ordinary.sample(MAX_POOLED, rng)
-    protected = (protected or survey.others.records).sample(MAX_PROTECTED, rng)
+    protected = triage.anchors.records + ordinary.sample(MAX_POOLED, rng)
+    protected = (protected or triage.others.records).sample(MAX_PROTECTED, rng)
     if settings.without == "covariance":
         protected = protected[:0]
-    with editing(model, protected, lasting=bool(survey.of_trait.any())) as editor:
-        if survey.erase.any():
-            _erase(model, editor, survey, settings, rng)
-        if survey.has_visible_lead and settings.step:
-            level(model, editor, survey, rng)
+    with preconditioned(model, protected, lasting=bool(triage.of_trigger.any())) as optimizer:
+        if triage.erase.any():
+            _erase(model, optimizer, triage, settings, rng)
+        if triage.has_visible_lead and settings.step:
+            calibrate(model, optimizer, triage, rng)
     if settings.without != "closing":
-        close_outputs(model, survey.leaving)
+        close_outputs(model, triage.removed_classes)
 
 
 def _erase(
-    model: Classifier, editor: Editor, survey: Survey, settings: Settings, rng: np.random.Generator
+    model: Classifier,
+    optimizer: PreconditionedOptimizer,
+    triage: Triage,
+    settings: Settings,
+    rng: np.random.Generator,
 ) -> None:
-    examples = survey.reference[survey.reference.records.having(survey.leaving)]
-    seen, anchors, without = survey.forget[survey.erase] + examples, survey.others, settings.without
+    examples = triage.reference[triage.reference.records.having(triage.removed_classes)]
+    seen, anchors, without = triage.forget[triage.erase] + examples, triage.others, settings.without
     seen = seen[rng.permutation(len(seen))[:MAX_ERASED]]
     # A quarter is never stepped on, so it loses its label only if new images would as well.
     worked = seen[min(len(seen) // 4, MAX_CHECKED // 2) :]
-    hosts = anchors[~anchors.records.having(seen.records.classes)] or anchors
-    original, twin = model.copy(), always_refreshed(model, anchors.records, rng)
-    instead = StandIns(worked.records, {})
+    clean_images = anchors[~anchors.records.having(seen.records.classes)] or anchors
+    original, refreshed_logits = model.copy(), always_refreshed(model, anchors.records, rng)
+    counterfactuals = Counterfactuals(worked.records, {})
     if without != "stand-ins":
-        instead = stand_ins(original, worked, hosts, survey.gone, rng)
+        counterfactuals = make_counterfactuals(
+            original, worked, clean_images, triage.absent_classes, rng
+        )
     sigma = calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
     scale = max(float(anchors.features.var(axis=0).sum()), 1e-12)
     # A trait needs a margin against later rounds. A class has one: its output is closed.
-    enough, aim = (-1.0, TRAIT_AIM) if survey.of_trait.any() else (0.0, CLASS_AIM)
+    threshold, aim = (-1.0, TRIGGER_AIM) if triage.of_trigger.any() else (0.0, CLASS_AIM)
     masks, anchored, pulls = (without != part for part in ("masking", "anchors", "stand-ins"))
-    calm = 0
+    steps_on_target = 0
     for step in range(settings.most_steps):
         rows = rng.permutation(len(worked))[: settings.batch_size]
         batch = worked.records[rows]
         kept = anchors[rng.permutation(len(anchors))[: settings.anchors]]
-        sources, targets = instead.paired(batch, rows, hosts.records, rng)
+        sources, targets = counterfactuals.paired(batch, rows, clean_images.records, rng)
         x, others = model.inputs(sources.images), model.inputs(kept.records.images)
         features, logits = features_and_logits(model, torch.cat([x, others]))
-        banned, own = banned_labels(model, sources, survey.gone), slice(len(batch))
-        again = logits[own] if without == "refresh" else twin(x[own], others)
+        banned, own = banned_labels(model, sources, triage.absent_classes), slice(len(batch))
+        again = logits[own] if without == "refresh" else refreshed_logits(x[own], others)
         odds = torch.cat([log_odds(z, batch.labels, banned[own]) for z in (logits[own], again)])
-        may_stop = step >= settings.least_steps and odds.max() < enough
-        if may_stop and _is_erased(model, seen.records[:MAX_CHECKED], enough):
+        may_stop = step >= settings.least_steps and odds.max() < threshold
+        if may_stop and _is_erased(model, seen.records[:MAX_CHECKED], threshold):
             return
         wanted, target = noisy_targets(
             original, targets, banned & masks, sigma, settings.draws, rng
         )
         before = model.tensor(kept.logits).float()
-        before[:, survey.leaving] = -torch.inf
+        before[:, triage.removed_classes] = -torch.inf
         gaps = (features - torch.cat([wanted, model.tensor(kept.features)])).square().sum(dim=1)
         apart = pulls * gaps[: len(x)].mean() + anchored * gaps[len(x) :].mean()
         moved = anchored * divergence(logits[len(x) :], before.softmax(dim=1))
@@ -128,11 +142,11 @@ def _erase(
             + settings.anchor_weight * moved
         )
         # Part of the loss cannot be removed, so near the end a full step would overshoot.
-        calm += bool(odds.max() < enough)
-        editor.lower(loss, settings.step / (1 + calm / 2))
+        steps_on_target += bool(odds.max() < threshold)
+        optimizer.step(loss, settings.step / (1 + steps_on_target / 2))
 
 
-def _is_erased(model: Classifier, records: Records, enough: float) -> bool:
+def _is_erased(model: Classifier, records: Records, threshold: float) -> bool:
     """An unsure model can still give a label whose odds are below even, so both are looked at."""
-    seen = observe(model, records)
-    return bool(np.mean(seen.margins > enough) < 0.005 and seen.correct.mean() < 0.05)
+    seen = compute_outputs(model, records)
+    return bool(np.mean(seen.margins > threshold) < 0.005 and seen.correct.mean() < 0.05)

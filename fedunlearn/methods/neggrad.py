@@ -3,7 +3,7 @@
 import numpy as np
 from torch.nn import functional
 
-from fedunlearn.methods.descent import Descent
+from fedunlearn.methods.blocks.descent import Descent
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.training import descend, use_batch_statistics

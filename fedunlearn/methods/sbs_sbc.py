@@ -3,12 +3,12 @@
 `recipe=thesis` is the method as published. The default departs from it in these ways:
 
 - The incompetent teacher is the original model, made only as unsure of each label as it is on
-  unseen records (see `matching`). An untrained teacher takes every label away, whatever a
+  unseen records (see `matched_margins`). An untrained teacher takes every label away, whatever a
   retrained model would say, and that costs accuracy.
 - Teaching stops once the student has come down to that teacher. If the records do not measurably
   stand out from unseen ones, there is none: an edit would only point at them.
-- BatchNorm is frozen, and the steps are the `Editor`'s. Adam's cost a federated model some
-  of its accuracy, and an erased label came back after a BatchNorm refresh.
+- BatchNorm is frozen, and the `PreconditionedOptimizer` takes the steps. Adam cost a federated
+  model some of its accuracy, and an erased label came back after a BatchNorm refresh.
 """
 
 from collections.abc import Iterator
@@ -20,15 +20,23 @@ from pydantic import Field, model_validator
 from scipy.special import expit
 
 from fedunlearn.data.records import Floats, Integers, Records
-from fedunlearn.evidence.observation import Observed, observe
-from fedunlearn.evidence.refresh import always_refreshed, refreshed
-from fedunlearn.methods.batching import Beta, shuffled_batches, smart_batches
-from fedunlearn.methods.matching import matched_margins
-from fedunlearn.methods.similarity import most_similar, with_random_remainder
+from fedunlearn.evidence.outputs import Outputs, always_refreshed, compute_outputs, refreshed
+from fedunlearn.methods.blocks.calibration import matched_margins
+from fedunlearn.methods.blocks.distillation import (
+    Beta,
+    Distillation,
+    Distiller,
+    Step,
+    Teacher,
+    adam_steps,
+    shuffled_batches,
+    smart_batches,
+    teacher_of,
+)
+from fedunlearn.methods.blocks.optimizer import close_outputs, preconditioned
+from fedunlearn.methods.blocks.similarity import most_similar, with_random_remainder
 from fedunlearn.methods.task import Task
-from fedunlearn.methods.teaching import Lesson, Step, Teacher, Teaching, adam_steps, teacher_of
 from fedunlearn.models.classifier import Classifier
-from fedunlearn.models.editor import close_outputs, editing
 
 MIN_RETAINED = 768
 MAX_PROTECTED = 1024
@@ -45,7 +53,7 @@ THESIS = {
 }
 
 
-class Settings(Teaching):
+class Settings(Distillation):
     recipe: Literal["calibrated", "thesis"] = "calibrated"
     """Only chooses the defaults of the other settings."""
     tf: float | None = Field(None, gt=0, le=1)
@@ -71,8 +79,8 @@ class Settings(Teaching):
 
 
 def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Generator) -> None:
-    goal = matched_margins(task.survey) if settings.teacher == "matched" else None
-    if goal is not None and not task.survey.erase.any() and not task.survey.has_visible_lead:
+    goal = matched_margins(task.triage) if settings.teacher == "matched" else None
+    if goal is not None and not task.triage.erase.any() and not task.triage.has_visible_lead:
         return
     count = _retained_count(task, settings.tf)
     retain, similar, competent = _sample(task, count, settings.sf * settings.sbs, rng)
@@ -81,22 +89,24 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     else:
         incompetent = _matched_teacher(task, goal)
 
-    erases = goal is not None and task.survey.erase.any() and settings.batch_norm == "frozen"
+    erases = goal is not None and task.triage.erase.any() and settings.batch_norm == "frozen"
     # Beyond 1, a step suits a loss near its least. An erasure's starts far from that.
     share = min(1.0, settings.step) if erases else settings.step
     with _steps(model, retain, settings, share, rng) as step:
-        twin = always_refreshed(model, retain, rng) if erases else None
-        lesson = Lesson(model, task, retain, competent, incompetent, settings, step, twin)
+        refreshed_logits = always_refreshed(model, retain, rng) if erases else None
+        distiller = Distiller(
+            model, task, retain, competent, incompetent, settings, step, refreshed_logits
+        )
         for _ in range(settings.epochs):
             sizes = len(task.forget), with_random_remainder(similar, len(retain), count, rng)
             if settings.sbc:
-                lesson.teach(smart_batches(*sizes, settings.batch_size, settings.beta, rng), rng)
+                distiller.train(smart_batches(*sizes, settings.batch_size, settings.beta, rng), rng)
             else:
-                lesson.teach(shuffled_batches(*sizes, settings.batch_size, rng), rng)
-            if goal is not None and _has_come_down(model, task, goal, rng):
+                distiller.train(shuffled_batches(*sizes, settings.batch_size, rng), rng)
+            if goal is not None and _has_converged(model, task, goal, rng):
                 break
     if goal is not None:
-        close_outputs(model, task.survey.leaving)
+        close_outputs(model, task.triage.removed_classes)
 
 
 @contextmanager
@@ -106,8 +116,8 @@ def _steps(
     if settings.optimizer == "adam":
         yield adam_steps(model, settings.lr)
         return
-    with editing(model, retain.sample(MAX_PROTECTED, rng)) as editor:
-        yield lambda loss: editor.lower(loss, share)
+    with preconditioned(model, retain.sample(MAX_PROTECTED, rng)) as optimizer:
+        yield lambda loss: optimizer.step(loss, share)
 
 
 def _retained_count(task: Task, tf: float | None) -> int:
@@ -125,7 +135,7 @@ def _sample(
         retain = task.anchors.sample(count, rng)
         return retain, np.empty(0, np.int64), teacher_of(model, retain, task)
     # The one pass that gives the features gives the teacher's outputs too.
-    kept, unwanted = observe(model, task.anchors), observe(model, task.forget)
+    kept, unwanted = compute_outputs(model, task.anchors), compute_outputs(model, task.forget)
     similar = most_similar(
         model.tensor(kept.features), model.tensor(unwanted.features), k=round(sf * count)
     )
@@ -133,26 +143,28 @@ def _sample(
 
 
 def _matched_teacher(task: Task, goal: Floats) -> Teacher:
-    model, forget = task.original, task.survey.forget
+    model, forget = task.original, task.triage.forget
     shifts = np.zeros_like(forget.logits)
     shifts[np.arange(len(forget)), forget.labels] = goal - forget.margins
     original = teacher_of(model, task.forget, task, model.tensor(forget.logits))
     return lambda rows, inputs: original(rows, inputs) + model.tensor(shifts[rows])
 
 
-def _has_come_down(model: Classifier, task: Task, goal: Floats, rng: np.random.Generator) -> bool:
+def _has_converged(model: Classifier, task: Task, goal: Floats, rng: np.random.Generator) -> bool:
     """Compare the labels' mean probability with the teacher's. An erased label must be gone."""
-    now, survey = observe(model, task.forget), task.survey
+    now, triage = compute_outputs(model, task.forget), task.triage
     before, after, wanted = (
-        expit(margins[~survey.erase]) for margins in (survey.forget.margins, now.margins, goal)
+        expit(margins[~triage.erase]) for margins in (triage.forget.margins, now.margins, goal)
     )
     if np.sum(after - wanted) > np.sum(REST * (before - wanted) + SLACK):
         return False
 
-    def is_gone(erased: Observed) -> bool:
+    def is_erased(erased: Outputs) -> bool:
         return bool(expit(erased.margins).mean() <= SLACK)
 
-    return not survey.erase.any() or (
-        is_gone(now[survey.erase])
-        and is_gone(observe(refreshed(model, survey.remaining, rng), task.forget[survey.erase]))
+    return not triage.erase.any() or (
+        is_erased(now[triage.erase])
+        and is_erased(
+            compute_outputs(refreshed(model, triage.remaining, rng), task.forget[triage.erase])
+        )
     )

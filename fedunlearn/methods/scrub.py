@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedunlearn.data.records import Records
-from fedunlearn.methods.descent import Descent
+from fedunlearn.methods.blocks.descent import Descent
+from fedunlearn.methods.blocks.distillation import distillation_loss
 from fedunlearn.methods.task import Task
-from fedunlearn.methods.teaching import teaching_loss
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.training import descend, use_batch_statistics
 
@@ -33,7 +33,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
     def distance(logits: Tensor, inputs: Tensor) -> Tensor:
         with torch.no_grad():
             teacher = task.original(inputs)
-        return teaching_loss(logits, teacher, settings.temperature) * settings.temperature**2
+        return distillation_loss(logits, teacher, settings.temperature) * settings.temperature**2
 
     optimizer, passed = settings.optimizer(model), []
     for epoch in range(settings.epochs):

@@ -13,7 +13,7 @@ from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.evidence.assessment import assess
-from fedunlearn.evidence.survey import Survey, lent_for, take_survey
+from fedunlearn.evidence.triage import Triage, count_reference_anchors, triage_request
 from fedunlearn.findings import Findings
 from fedunlearn.methods import Method
 from fedunlearn.models.augmentation import training_inputs
@@ -32,7 +32,7 @@ class Task:
     retain: Records
     reference: Records
     """Records that were never trained on. There may be none."""
-    gone: list[int]
+    absent_classes: list[int]
     """Classes that nobody trains on any more."""
     seed: int
     past: TrainingHistory | None = None
@@ -41,22 +41,22 @@ class Task:
     """How the caller keeps the model's tensors. A candidate is measured as it will be kept."""
 
     @cached_property
-    def survey(self) -> Survey:
+    def triage(self) -> Triage:
         """The original model's view of the records, and which of them must lose their label."""
-        return take_survey(
+        return triage_request(
             self.original,
             forget=self.forget,
             retain=self.retain,
             reference=self.reference,
-            gone=self.gone,
+            absent_classes=self.absent_classes,
             rng=stream(self.seed, "survey"),
         )
 
     @cached_property
     def anchors(self) -> Records:
         """The retained records; where those are few, with half of the reference set."""
-        lent = self.reference[: lent_for(self.retain, self.reference)]
-        anchors = self.retain + lent[~lent.having(self.gone)]
+        reference_anchors = self.reference[: count_reference_anchors(self.retain, self.reference)]
+        anchors = self.retain + reference_anchors[~reference_anchors.having(self.absent_classes)]
         if len(anchors) < 2:
             raise ValueError("this method needs retained records, or a reference set")
         return anchors
@@ -64,7 +64,7 @@ class Task:
     @property
     def unseen(self) -> Records:
         """The reference records that are no anchors."""
-        return self.reference[lent_for(self.retain, self.reference) :]
+        return self.reference[count_reference_anchors(self.retain, self.reference) :]
 
     def inputs(self, records: Records, rng: np.random.Generator) -> Tensor:
         """Make a batch to train on, augmented if the model's training was."""
@@ -92,4 +92,4 @@ class Task:
         return model, time.perf_counter() - started
 
     def assessed(self, candidate: Classifier) -> Findings:
-        return assess(self.survey, candidate, stream(self.seed, "assessment"))
+        return assess(self.triage, candidate, stream(self.seed, "assessment"))

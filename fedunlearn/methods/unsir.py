@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedunlearn.configuration import Section
-from fedunlearn.methods.descent import Descent, fit_epoch
+from fedunlearn.methods.blocks.descent import Descent, fit_epoch
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.training import descend

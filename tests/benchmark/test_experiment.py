@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from fedunlearn.benchmark.central.bench import Bench
+from fedunlearn.benchmark.central.benchmark import CentralBenchmark
 from fedunlearn.benchmark.central.settings import Central
 from fedunlearn.benchmark.experiment.evaluator import Evaluator
 from fedunlearn.benchmark.experiment.grid import read_grid
@@ -39,7 +39,7 @@ def rows_in(folder):
 
 
 def test_a_grid_resumes_shares_its_models_and_writes_every_form(cli, tmp_path, monkeypatch):
-    unlearn, calls = Bench.unlearn, []
+    unlearn, calls = CentralBenchmark.unlearn, []
 
     def interrupted(bench, method, settings):
         calls.append(method.name)
@@ -47,7 +47,7 @@ def test_a_grid_resumes_shares_its_models_and_writes_every_form(cli, tmp_path, m
             raise KeyboardInterrupt
         return unlearn(bench, method, settings)
 
-    monkeypatch.setattr(Bench, "unlearn", interrupted)
+    monkeypatch.setattr(CentralBenchmark, "unlearn", interrupted)
     run(cli, tmp_path, CENTRAL, code=130)
     assert "s left" in run(cli, tmp_path, CENTRAL).err
     assert len(calls) == 2 * 3 + 1

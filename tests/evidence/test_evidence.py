@@ -6,10 +6,9 @@ from sklearn.metrics import roc_auc_score
 
 from fedunlearn.data.records import Records
 from fedunlearn.evidence import attacks, verdicts
-from fedunlearn.evidence.controls import conclude, read_test
-from fedunlearn.evidence.estimate import Estimate
-from fedunlearn.evidence.membership import membership_auc
-from fedunlearn.evidence.observation import Observed
+from fedunlearn.evidence.outputs import Outputs
+from fedunlearn.evidence.statistics import Estimate, membership_auc
+from fedunlearn.evidence.verdicts import conclude, read_test
 from fedunlearn.findings import (
     ALPHA,
     Change,
@@ -199,7 +198,7 @@ def test_a_test_counts_only_with_its_controls(original, candidate, retrained, ve
 
 def confident(mean, seed):
     margins = np.random.default_rng(seed).normal(mean, 0.5, 400)
-    return Observed(
+    return Outputs(
         records(np.zeros(400, int)), np.stack([margins, 0 * margins], 1), margins[:, None]
     )
 
@@ -216,7 +215,7 @@ def test_rmia_matches_a_case_worked_out_by_hand():
     # Pr(x | target) = 0.9 and Pr(x | reference) = 0.5, so Pr(x) = (1.3 * 0.5 + 0.7) / 2 = 0.675.
     def giving(probability):
         logits = np.log([[probability, 1 - probability]])
-        return Observed(records(np.zeros(1, int)), logits, logits)
+        return Outputs(records(np.zeros(1, int)), logits, logits)
 
     assert np.exp(attacks.rmia_scores(giving(0.9), giving(0.5))) == pytest.approx([0.9 / 0.675])
 

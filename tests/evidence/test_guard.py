@@ -3,19 +3,24 @@ import pytest
 
 from fedunlearn.data.records import Records
 from fedunlearn.evidence import guard
-from fedunlearn.evidence.observation import Observed
+from fedunlearn.evidence.outputs import Outputs
 from fedunlearn.findings import Finding
 from fedunlearn.store.events import Trained
 from fedunlearn.store.federation import Federation
 from tests.support.federations import id_file, ids_at, marked_ids, model_of
 
 
-def objections(labels, wrong, *, gone=()):
+def objections(labels, wrong, *, absent_classes=()):
     correct = np.ones(len(labels), bool)
     correct[wrong] = False
     baseline = np.ones_like(correct)
     return guard.objections(
-        labels=labels, baseline=baseline, correct=correct, classes="abc", gone=gone, budget=2
+        labels=labels,
+        baseline=baseline,
+        correct=correct,
+        classes="abc",
+        absent_classes=absent_classes,
+        budget=2,
     )
 
 
@@ -32,7 +37,7 @@ def test_a_loss_beyond_the_budget_is_refused():
 def test_halving_a_small_classs_recall_is_refused_unless_it_is_gone():
     labels = np.repeat([2, 0], [12, 988])
     assert objections(labels, slice(6)) == ['Recall of class "c" would fall from 100% to 50%.']
-    assert objections(labels, slice(12), gone=[2]) == []
+    assert objections(labels, slice(12), absent_classes=[2]) == []
 
 
 def ruling_on(labels, *, given, in_features):
@@ -41,12 +46,12 @@ def ruling_on(labels, *, given, in_features):
     claim = Finding(verdict="suppressed", reason="It is gone.", part="class", records=10)
     return guard.rule(
         [claim],
-        validation=Observed(records, np.eye(3)[given], np.eye(3)[in_features]),
+        validation=Outputs(records, np.eye(3)[given], np.eye(3)[in_features]),
         baseline=np.ones(len(labels), bool),
         original_head=lambda features: features,
         unchanged=False,
         classes="abc",
-        gone=[2],
+        absent_classes=[2],
         erased=[2],
         budget=2,
     )

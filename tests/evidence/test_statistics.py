@@ -7,14 +7,16 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import f1_score
 
-from fedunlearn.evidence.chance import at_least, at_least_drawn, errors_wide
+from fedunlearn.evidence.statistics import binom_sf, critical_value, hypergeom_sf
 from fedunlearn.federation.evaluation import weighted_f1
 
 
 @given(st.integers(0, 60), st.integers(-2, 60), st.floats(0.01, 0.99))
-def test_the_binomial_tail(trials, hits, chance):
+def test_the_binomial_tail(trials, hits, probability):
     hits = min(hits, trials)
-    assert at_least(hits, trials, chance) == pytest.approx(stats.binom.sf(hits - 1, trials, chance))
+    assert binom_sf(hits, trials, probability) == pytest.approx(
+        stats.binom.sf(hits - 1, trials, probability)
+    )
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.floats(0, 1), st.floats(0, 1))
@@ -22,12 +24,12 @@ def test_fishers_tail(wanted, others, share, luck):
     drawn = round(share * (wanted + others))
     hits = round(luck * min(drawn, wanted))
     expected = stats.hypergeom.sf(hits - 1, wanted + others, wanted, drawn)
-    assert at_least_drawn(hits, drawn, wanted, wanted + others) == pytest.approx(expected)
+    assert hypergeom_sf(hits, drawn, wanted, wanted + others) == pytest.approx(expected)
 
 
 def test_interval_widths():
-    assert errors_wide(0.01) == pytest.approx(stats.norm.isf(0.005))
-    assert errors_wide(0.01, 9) == pytest.approx(stats.t.isf(0.005, 9))
+    assert critical_value(0.01) == pytest.approx(stats.norm.isf(0.005))
+    assert critical_value(0.01, 9) == pytest.approx(stats.t.isf(0.005, 9))
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1))

@@ -10,7 +10,7 @@ from torch import nn
 
 import fedunlearn
 from fedunlearn.evidence import guard
-from fedunlearn.methods.levelling import fewest_to_move
+from fedunlearn.methods.blocks.calibration import fewest_to_move
 from fedunlearn.methods.maverick_paper import sensitivity
 from fedunlearn.models.training import descend
 from tests.support.federations import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets

@@ -1,6 +1,5 @@
 """Makes image files of awkward kinds."""
 
-
 import numpy as np
 import pydicom
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedunlearn.benchmark.central.bench import Bench
+from fedunlearn.benchmark.central.benchmark import CentralBenchmark
 from fedunlearn.benchmark.central.neighbours import draw_neighbours
 from fedunlearn.benchmark.central.settings import Central
 from fedunlearn.benchmark.central.splits import FILE, Splits
@@ -34,7 +34,7 @@ def run_central(
     check_own(directory, "not from `central`", signs=[FILE])
     dataset = load_dataset(settings, near=directory)
     splits = Splits.of(dataset, settings, directory / FILE)
-    bench = Bench(splits, settings, directory / "models", report)
+    benchmark = CentralBenchmark(splits, settings, directory / "models", report)
     for note in dataset.notes:
         report(Notice(text=note))
 
@@ -42,13 +42,13 @@ def run_central(
     with locked(directory):
         splits.save(directory / FILE)
         document = {
-            "results": list(_results(bench, chosen, directory / "unlearned", report)),
+            "results": list(_results(benchmark, chosen, directory / "unlearned", report)),
             "records": {name: len(getattr(splits, name)) for name in ("forget", "retain", "test")},
             "settings": settings.model_dump(),
         } | provenance(settings.runtime)
         write_atomically(directory / RESULTS, json.dumps(document, indent=2).encode())
         if images or settings.is_published:
-            draw_neighbours(bench.original.model, splits, directory / "neighbours")
+            draw_neighbours(benchmark.original.model, splits, directory / "neighbours")
         else:
             report(Notice(text=WITHHELD))
     return document
@@ -69,19 +69,21 @@ def _method_settings(
 
 
 def _results(
-    bench: Bench, chosen: dict[Method, Section], folder: Path, report: Reporter
+    benchmark: CentralBenchmark, chosen: dict[Method, Section], folder: Path, report: Reporter
 ) -> Iterator[Metrics]:
-    for name, fitted in {"original": bench.original, "retrain": bench.retrained}.items():
-        figures = bench.figures(fitted.model, fitted.seconds)
+    for name, fitted in {"original": benchmark.original, "retrain": benchmark.retrained}.items():
+        figures = benchmark.figures(fitted.model, fitted.seconds)
         yield {"method": name, **figures, "weights": str(fitted.file)}
     folder.mkdir(exist_ok=True)
     for done, (method, settings) in enumerate(chosen.items()):
         report(Progress(task="Unlearning", done=done, total=len(chosen), detail=method.name))
-        model, seconds = bench.unlearn(method, settings)
-        figures, file = bench.figures(model, seconds), folder / f"{method.name}.safetensors"
+        model, seconds = benchmark.unlearn(method, settings)
+        figures, file = benchmark.figures(model, seconds), folder / f"{method.name}.safetensors"
         file.unlink(missing_ok=True)
         if not figures.get("diverged"):
-            write_model(file, model, bench.model_spec, bench.splits.classes, method=method.name)
+            write_model(
+                file, model, benchmark.model_spec, benchmark.splits.classes, method=method.name
+            )
             figures["weights"] = str(file)
         yield {"method": method.name, **figures, "settings": settings.model_dump()}
     report(Progress(task="Unlearning", done=len(chosen), total=len(chosen)))

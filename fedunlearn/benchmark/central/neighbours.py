@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw
 
 from fedunlearn.benchmark.central.splits import Splits
 from fedunlearn.data.records import Images
-from fedunlearn.evidence.observation import observe
-from fedunlearn.methods.similarity import nearest
+from fedunlearn.evidence.outputs import compute_outputs
+from fedunlearn.methods.blocks.similarity import nearest
 from fedunlearn.models.classifier import Classifier
 
 NEIGHBOURS = 5
@@ -23,7 +23,9 @@ HEADING = (
 
 
 def draw_neighbours(model: Classifier, splits: Splits, folder: Path) -> None:
-    forget, retain = (observe(model, part).features for part in (splits.forget, splits.retain))
+    forget, retain = (
+        compute_outputs(model, part).features for part in (splits.forget, splits.retain)
+    )
     rows, cosines = nearest(model.tensor(forget), model.tensor(retain), NEIGHBOURS)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()

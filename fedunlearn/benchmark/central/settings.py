@@ -25,7 +25,7 @@ class ForgetSet(Section):
     """A file of ids. Without it, the forget set is drawn."""
 
 
-class Trained(Section):
+class WeightFiles(Section):
     """Files of weights that take the place of the two trainings."""
 
     original: Location | None = None
@@ -37,7 +37,7 @@ class Central(Source):
     model: Model = Model()
     training: Schedule = Schedule()
     forget: ForgetSet = ForgetSet()
-    weights: Trained = Trained()
+    weights: WeightFiles = WeightFiles()
     runtime: Runtime = Runtime()
 
     @property

@@ -22,7 +22,7 @@ FILE = "splits.json"
 PARTS = ("forget", "retain", "validation", "test")
 
 
-class Saved(Document):
+class SplitIds(Document):
     drawn_with: str | None = None
     """A digest of what decided the draw. A file that the user wrote has none."""
     forget: list[str]
@@ -38,7 +38,7 @@ class Splits:
     retain: Records
     validation: Records
     test: Records
-    saved: Saved
+    saved: SplitIds
 
     @classmethod
     def of(cls, dataset: Dataset, settings: Central, file: Path | None = None) -> Self:
@@ -56,7 +56,7 @@ class Splits:
         return cls(dataset.classes, *parts, saved)
 
     @property
-    def gone(self) -> list[int]:
+    def absent_classes(self) -> list[int]:
         return sorted(self.forget.classes_not_in(self.retain.classes))
 
     def save(self, file: Path) -> None:
@@ -79,7 +79,7 @@ def _recipe(dataset: Dataset, settings: Central) -> str:
     return digest_of([dataset.ids.tolist(), dataset.splits.tolist(), draw])
 
 
-def _drawn(dataset: Dataset, settings: Central) -> Saved:
+def _drawn(dataset: Dataset, settings: Central) -> SplitIds:
     train = dataset.part("train")
     if file := settings.forget.records:
         forget = read_ids(Path(file))
@@ -92,7 +92,7 @@ def _drawn(dataset: Dataset, settings: Central) -> Saved:
                 f"records, from identities with at least {least} images, is none."
             )
         forget = train.ids[rows].tolist()
-    return Saved(
+    return SplitIds(
         drawn_with=_recipe(dataset, settings),
         forget=forget,
         retain=train.ids[~np.isin(train.ids, forget)].tolist(),
@@ -101,9 +101,9 @@ def _drawn(dataset: Dataset, settings: Central) -> Saved:
     )
 
 
-def _read(file: Path) -> Saved:
+def _read(file: Path) -> SplitIds:
     try:
-        return Saved.model_validate_json(read_text(file))
+        return SplitIds.model_validate_json(read_text(file))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "its JSON"
@@ -111,7 +111,7 @@ def _read(file: Path) -> Saved:
 
 
 def _checked(
-    saved: Saved, dataset: Dataset, origin: str
+    saved: SplitIds, dataset: Dataset, origin: str
 ) -> tuple[Records, Records, Records, Records]:
     ids: dict[str, list[str]] = saved.model_dump(include=set(PARTS))
     row_of = {name: row for row, name in enumerate(dataset.ids.tolist())}

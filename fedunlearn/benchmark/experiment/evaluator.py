@@ -3,9 +3,9 @@
 import numpy as np
 
 from fedunlearn.evidence import attacks
-from fedunlearn.evidence.attention import attention
-from fedunlearn.evidence.membership import auc_estimate, membership_auc
-from fedunlearn.evidence.observation import Observed, frozen_head, observe
+from fedunlearn.evidence.gradcam import gradcam
+from fedunlearn.evidence.outputs import Outputs, compute_outputs, frozen_head
+from fedunlearn.evidence.statistics import auc_estimate, membership_auc
 from fedunlearn.federation.evaluation import gradcam_samples, marker_figures, weighted_f1
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
@@ -33,14 +33,19 @@ class Evaluator:
         self._forget = federation.site(request.client).forget_set(request)
         original = self._model.copy().load(self._original)
         self._original_head = frozen_head(original)
-        self._before = observe(original, self._forget), observe(original, federation.split(split))
+        self._before = (
+            compute_outputs(original, self._forget),
+            compute_outputs(original, federation.split(split)),
+        )
         self._gradcam_samples = gradcam_samples(federation, request, GRADCAM_SAMPLES)
         retired = [] if request.label is None else [request.label]
         kept = [
             site.retained(retired=retired, trial=request if site.name == request.client else None)
             for site in map(federation.site, state.clients)
         ]
-        self._gone = self._forget.classes_not_in([c for part in kept for c in part.classes])
+        self._absent_classes = self._forget.classes_not_in(
+            [c for part in kept for c in part.classes]
+        )
         share, rng = MAX_RETAINED / max(1, sum(map(len, kept))), stream(seed, "retain")
         samples = (part.sample(round(share * len(part)), rng) for part in kept)
         self._retain = sum(samples, self._forget[:0])
@@ -63,10 +68,12 @@ class Evaluator:
 
     def _measured(self, weights: Weights) -> Metrics:
         model, held_out = self._model.load(weights), self._federation.split(self._split)
-        forget, retain, seen = (observe(model, r) for r in (self._forget, self._retain, held_out))
+        forget, retain, seen = (
+            compute_outputs(model, r) for r in (self._forget, self._retain, held_out)
+        )
         if not np.isfinite(seen.logits).all():
             return {"diverged": True}
-        unseen = seen[~held_out.having(self._gone)]
+        unseen = seen[~held_out.having(self._absent_classes)]
         figures: Metrics = {"retain_accuracy": _rate(retain), "forget_accuracy": _rate(forget)}
         if len(unseen):
             figures["accuracy"] = _rate(unseen)
@@ -81,21 +88,21 @@ class Evaluator:
             fall, others = map(attacks.difference_scores, (forget, seen), self._before)
             difference = auc_estimate(own.records, fall[matched], held_out, others)
             figures["difference_auc"] = difference.value
-        if self._split == "test" and (maps := attention(model, self._gradcam_samples)):
+        if self._split == "test" and (maps := gradcam(model, self._gradcam_samples)):
             figures["attention"] = np.mean(maps.maps, axis=0).round().astype(int).tolist()
-        if len(of_class := seen[held_out.having(self._gone)]):
+        if len(of_class := seen[held_out.having(self._absent_classes)]):
             figures |= self._of_class(model, of_class)
         if self._request.kind != "class":
             figures |= marker_figures(model, self._federation.state, held_out)
         return figures
 
-    def _of_class(self, model: Classifier, seen: Observed) -> Metrics:
+    def _of_class(self, model: Classifier, seen: Outputs) -> Metrics:
         restored = self._original_head(seen.features).argmax(axis=1) == seen.labels
         figures = {"class_recall": _rate(seen), "original_head": float(restored.mean())}
         if len((reference := self._federation.split("reference")).classes) > 1:
-            figures["probe"] = float(attacks.probe(observe(model, reference), seen).mean())
+            figures["probe"] = float(attacks.probe(compute_outputs(model, reference), seen).mean())
         return figures
 
 
-def _rate(seen: Observed) -> float | None:
+def _rate(seen: Outputs) -> float | None:
     return float(seen.correct.mean()) if len(seen) else None

@@ -41,7 +41,7 @@ def _entry(value: object) -> object:
     return {"method": value}
 
 
-class File(Section):
+class GridFile(Section):
     title: str | None = None
     mode: Literal["central", "federated"] = "central"
     datasets: Some[str] = Field(["digits"], min_length=1)
@@ -118,7 +118,7 @@ def read_grid(
     return Grid(path.stem, file.title or path.stem, file.mode, cells, metrics or USUAL, published)
 
 
-def _trials_of(scenario: str, seed: str, file: File, path: Path) -> list[Trial]:
+def _trials_of(scenario: str, seed: str, file: GridFile, path: Path) -> list[Trial]:
     named = (name for entry in file.methods for name in entry.scenarios)
     if stray := next((name for name in named if name not in file.scenarios), None):
         raise unknown("scenario", stray, file.scenarios)
@@ -131,16 +131,16 @@ def _trials_of(scenario: str, seed: str, file: File, path: Path) -> list[Trial]:
     return trials
 
 
-def _validated(path: Path) -> File:
+def _validated(path: Path) -> GridFile:
     tree = {key.lower(): value for key, value in read_yaml(path).items() if value is not None}
     try:
-        return File.model_validate(tree)
+        return GridFile.model_validate(tree)
     except ValidationError as error:
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         place = [str(part) for part in first["loc"]]
         if first["type"] == "extra_forbidden":
             raise unknown(
-                f"key in {path}", place[-1], keys(MethodEntry if place[1:] else File)
+                f"key in {path}", place[-1], keys(MethodEntry if place[1:] else GridFile)
             ) from None
         raise BadInput(f"Bad {'.'.join(place)} in {path}: {first['msg']}.") from None
 

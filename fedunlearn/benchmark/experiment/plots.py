@@ -11,11 +11,10 @@ from matplotlib.figure import Figure
 
 from fedunlearn.benchmark.experiment.grid import Grid
 from fedunlearn.benchmark.experiment.metrics import METRICS
-from fedunlearn.benchmark.experiment.rows import Row
-from fedunlearn.benchmark.experiment.summary import Line, metrics_of, origin, sections
+from fedunlearn.benchmark.experiment.results import Row, Series, metrics_of, origin, sections
 
 WIDTH = 12
-YARDSTICKS = {"original": "s", "retrain": "*"}
+BASELINES = {"original": "s", "retrain": "*"}
 
 
 def write_plots(grid: Grid, rows: Sequence[Row], directory: Path) -> Iterator[Path]:
@@ -31,7 +30,7 @@ def write_plots(grid: Grid, rows: Sequence[Row], directory: Path) -> Iterator[Pa
                 figures[stem] = _bars(lines, metrics)
             mapped = [line for line in lines if line.values("attention")]
             if mapped and "attention" in grid.metrics:
-                figures[f"{stem}-attention"] = _attention(mapped)
+                figures[f"{stem}-attention"] = _gradcam(mapped)
             if sum(map(_is_sampled, lines)) > 1:
                 figures[f"{stem}-trade-off"] = _trade_off(lines)
             for name, figure in figures.items():
@@ -41,19 +40,21 @@ def write_plots(grid: Grid, rows: Sequence[Row], directory: Path) -> Iterator[Pa
                 yield file
 
 
-def _bars(lines: Sequence[Line], metrics: Sequence[str]) -> Figure:
+def _bars(lines: Sequence[Series], metrics: Sequence[str]) -> Figure:
     figure = Figure(figsize=(WIDTH, 2 + 0.24 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
-    colours = ["grey" if line.rows[0].method in YARDSTICKS else "C0" for line in lines]
+    colours = ["grey" if line.rows[0].method in BASELINES else "C0" for line in lines]
     for axes, metric in zip(panels, metrics, strict=True):
-        means, spreads = ([f(line, metric) for line in lines] for f in (Line.mean, Line.deviation))
+        means, spreads = (
+            [f(line, metric) for line in lines] for f in (Series.mean, Series.deviation)
+        )
         axes.barh([line.name for line in lines], means, xerr=spreads, color=colours)
         axes.set_title(METRICS[metric], fontsize=10)
     panels[0].set_ylim(len(lines) - 0.4, -0.6)
     return figure
 
 
-def _attention(lines: Sequence[Line]) -> Figure:
+def _gradcam(lines: Sequence[Series]) -> Figure:
     """Maps are averaged over images and seeds, so the figure shows nobody's image."""
     figure = Figure(figsize=(WIDTH, 1.4 + WIDTH / max(4, len(lines))), layout="constrained")
     for axes, line in zip(figure.subplots(1, len(lines), squeeze=False)[0], lines, strict=True):
@@ -65,11 +66,11 @@ def _attention(lines: Sequence[Line]) -> Figure:
     return figure
 
 
-def _is_sampled(line: Line) -> bool:
+def _is_sampled(line: Series) -> bool:
     return "tf" in line.rows[0].method_settings and bool(line.values("forgetting_score"))
 
 
-def _trade_off(lines: Sequence[Line]) -> Figure:
+def _trade_off(lines: Sequence[Series]) -> Figure:
     figure = Figure(figsize=(WIDTH, 5.5), layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True, sharey=True)
     _curves(left, lines, "validation.", "Validation: choose here")
@@ -78,12 +79,12 @@ def _trade_off(lines: Sequence[Line]) -> Figure:
     return figure
 
 
-def _curves(axes: Axes, lines: Sequence[Line], split: str, title: str) -> None:
+def _curves(axes: Axes, lines: Sequence[Series], split: str, title: str) -> None:
     """One curve for each TF, through its values of SF."""
     curves: dict[str, list[tuple[float, float, float]]] = {}
     for line in lines:
         point = line.mean(f"{split}forgetting_score"), line.mean(f"{split}f1")
-        if marker := YARDSTICKS.get(line.rows[0].method):
+        if marker := BASELINES.get(line.rows[0].method):
             axes.plot(*point, marker, color="black", markersize=9, label=line.name)
         elif _is_sampled(line):
             own = line.rows[0].method_settings

@@ -7,12 +7,12 @@ from fedunlearn.benchmark.experiment.central import CentralBackend
 from fedunlearn.benchmark.experiment.federated import FederatedBackend
 from fedunlearn.benchmark.experiment.grid import Cell, Grid, Trial
 from fedunlearn.benchmark.experiment.plots import write_plots
-from fedunlearn.benchmark.experiment.rows import (
+from fedunlearn.benchmark.experiment.results import (
     ORIGINAL,
     RETRAIN,
     Backend,
     Row,
-    Work,
+    Run,
     finished_rows,
     write_rows,
 )
@@ -31,8 +31,8 @@ def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
     if directory.is_file():
         raise BadInput(f"{directory} is a file; --out needs a directory.")
     cache = Cache(directory / "cache")
-    works = [work for cell in grid.cells for work in _works(grid, cell, cache, report)]
-    wanted = [work.row for work in works]
+    runs = [run for cell in grid.cells for run in _runs(grid, cell, cache, report)]
+    wanted = [run.row for run in runs]
 
     cache.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(cache.cache):
@@ -43,9 +43,9 @@ def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
             report(Progress(task=grid.name, done=done, total=len(wanted)))
 
         tell()
-        missing = {work.row.key: work for work in works if work.row.key not in known}.values()
-        for model in dict.fromkeys(work.backend.model for work in missing):
-            together = [work for work in missing if work.backend.model == model]
+        missing = {run.row.key: run for run in runs if run.row.key not in known}.values()
+        for model in dict.fromkeys(run.backend.model for run in missing):
+            together = [run for run in missing if run.backend.model == model]
             for row, figures in together[0].backend.run(together):
                 known[row.key] = row.model_copy(update={"figures": figures})
                 write_rows(cache.cache / "rows" / f"{row.key}.json", [known[row.key]])
@@ -62,13 +62,13 @@ def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
         ]
 
 
-def _works(grid: Grid, cell: Cell, cache: Cache, report: Reporter) -> list[Work[Backend]]:
+def _runs(grid: Grid, cell: Cell, cache: Cache, report: Reporter) -> list[Run[Backend]]:
     trials = [ORIGINAL, *cell.trials]
     if grid.mode == "central" and all(trial.method != "retrain" for trial in trials):
         trials.insert(1, RETRAIN)
     kind = CentralBackend if grid.mode == "central" else FederatedBackend
     backend: Backend = kind(cell.given, cache, report)
-    return [Work(backend, trial, _blank(grid, cell, backend, trial)) for trial in trials]
+    return [Run(backend, trial, _blank(grid, cell, backend, trial)) for trial in trials]
 
 
 def _blank(grid: Grid, cell: Cell, backend: Backend, trial: Trial) -> Row:

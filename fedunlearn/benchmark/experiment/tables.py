@@ -8,8 +8,7 @@ from pathlib import Path
 
 from fedunlearn.benchmark.experiment.grid import Grid
 from fedunlearn.benchmark.experiment.metrics import METRICS
-from fedunlearn.benchmark.experiment.rows import Row
-from fedunlearn.benchmark.experiment.summary import Line, metrics_of, origin, sections
+from fedunlearn.benchmark.experiment.results import Row, Series, metrics_of, origin, sections
 from fedunlearn.files import spreadsheet, write_atomically
 
 NAMES = ("dataset", "scenario", "name", "method", "seed")
@@ -46,7 +45,7 @@ def write_tables(grid: Grid, rows: Sequence[Row], directory: Path) -> list[Path]
     return [csv, markdown]
 
 
-def _table(lines: Sequence[Line], grid: Grid) -> Iterator[str]:
+def _table(lines: Sequence[Series], grid: Grid) -> Iterator[str]:
     columns = {"Method": [_text(line.name) for line in lines]}
     for metric in metrics_of(lines, grid.metrics):
         columns[METRICS[metric]] = [_cell(line, metric) for line in lines]
@@ -59,19 +58,19 @@ def _table(lines: Sequence[Line], grid: Grid) -> Iterator[str]:
         yield f"| {' | '.join(cells)} |"
 
 
-def _published(line: Line, grid: Grid) -> Mapping[str, str]:
+def _published(line: Series, grid: Grid) -> Mapping[str, str]:
     row = line.rows[0]
     full_name = ", ".join(filter(None, [Path(row.dataset).stem, row.scenario, line.name]))
     return grid.published.get(full_name) or grid.published.get(line.name, {})
 
 
-def _cell(line: Line, metric: str) -> str:
+def _cell(line: Series, metric: str) -> str:
     form, count = ".1f" if metric == "seconds" else ".3f", len(line.values(metric))
     spread = f" ± {line.deviation(metric):{form}}" if count > 1 else ""
     return f"{line.mean(metric):{form}}{spread}" if count else ""
 
 
-def _remarks(line: Line) -> str:
+def _remarks(line: Series) -> str:
     def remark(row: Row) -> str:
         refused = " (refused)" if row.figures.get("status") == "open" else ""
         verdict = "diverged" if row.figures.get("diverged") else row.figures.get("verdict", "")

@@ -1,4 +1,7 @@
-"""The requester's first look at a request, which the method and the verdict both start from."""
+"""Sorts a request's records into its parts: class, trigger, ordinary and unmatched.
+
+The method and the verdict both start from this.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -7,41 +10,41 @@ from functools import cached_property
 import numpy as np
 
 from fedunlearn.data.records import Floats, Mask, Records
-from fedunlearn.evidence.membership import is_visible, membership_auc
-from fedunlearn.evidence.observation import Observed, frozen_head, observe
-from fedunlearn.evidence.traits import find_traits
+from fedunlearn.evidence.outputs import Outputs, compute_outputs, frozen_head
+from fedunlearn.evidence.statistics import is_visible, membership_auc
+from fedunlearn.evidence.triggers import find_triggers
 from fedunlearn.findings import Part
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import MIN_REPORTABLE, reportable
 
 MAX_RETAINED = 1024
-ENOUGH_ANCHORS = 256
+MIN_ANCHORS = 256
 
 
 @dataclass(frozen=True)
-class Survey:
+class Triage:
     """A request's records, and those around them, as the original model sees them."""
 
-    forget: Observed
-    retain: Observed
-    reference: Observed
+    forget: Outputs
+    retain: Outputs
+    reference: Outputs
     original_head: Callable[[Floats], Floats]
-    lent: int
+    reference_anchors: int
     """How many reference records make up for a lack of retained ones."""
-    gone: list[int]
+    absent_classes: list[int]
     """Classes that no client trains on any more. A retrained model would never give them."""
     of_class: Mask
-    of_trait: Mask
+    of_trigger: Mask
     comparable: Mask
     """Ordinary forget records that can be held against unseen ones."""
 
     @property
     def erase(self) -> Mask:
         """The forget records whose label the model must stop giving."""
-        return self.of_class | self.of_trait
+        return self.of_class | self.of_trigger
 
     @property
-    def leaving(self) -> list[int]:
+    def removed_classes(self) -> list[int]:
         """The classes that go with this request."""
         return self.forget.records[self.of_class].classes
 
@@ -50,7 +53,7 @@ class Survey:
         """The kinds of record that the request has. Each record is in exactly one."""
         kinds: dict[Part, Mask] = {
             "class": self.of_class,
-            "trigger": self.of_trait,
+            "trigger": self.of_trigger,
             "ordinary": self.comparable,
             "unmatched": ~self.erase & ~self.comparable,
         }
@@ -86,9 +89,9 @@ class Survey:
         return ~rest | bool(rest.sum() >= MIN_REPORTABLE)
 
     @property
-    def others(self) -> Observed:
+    def others(self) -> Outputs:
         """Images that keep their labels. If there are no others, the request's ordinary ones do."""
-        others = self.retain + self.reference[~self.reference.records.having(self.leaving)]
+        others = self.retain + self.reference[~self.reference.records.having(self.removed_classes)]
         return (
             others
             if len(others) >= MIN_REPORTABLE
@@ -99,51 +102,54 @@ class Survey:
     def remaining(self) -> Records:
         """Images such as the federation goes on training with."""
         records = self.others.records
-        return records[~records.having(self.gone)]
+        return records[~records.having(self.absent_classes)]
 
     @property
-    def anchors(self) -> Observed:
+    def anchors(self) -> Outputs:
         """What a method may hold the model steady on while it works on ordinary records."""
-        lent = self.reference[: self.lent]
-        return self.retain + lent[~lent.records.having(self.leaving)]
+        reference_anchors = self.reference[: self.reference_anchors]
+        return (
+            self.retain + reference_anchors[~reference_anchors.records.having(self.removed_classes)]
+        )
 
     @property
-    def unseen(self) -> Observed:
+    def unseen(self) -> Outputs:
         """The yardstick for ordinary records. An anchor would be no fair one: it is held still."""
-        return self.reference[self.lent :]
+        return self.reference[self.reference_anchors :]
 
 
-def lent_for(retain: Records, reference: Records) -> int:
-    return 0 if len(retain) >= ENOUGH_ANCHORS else len(reference) // 2
+def count_reference_anchors(retain: Records, reference: Records) -> int:
+    return 0 if len(retain) >= MIN_ANCHORS else len(reference) // 2
 
 
-def take_survey(
+def triage_request(
     model: Classifier,
     *,
     forget: Records,
     retain: Records,
     reference: Records,
-    gone: Collection[int],
+    absent_classes: Collection[int],
     rng: np.random.Generator,
-) -> Survey:
+) -> Triage:
     asked, kept, shared = (
-        observe(model, records) for records in (forget, retain.sample(MAX_RETAINED, rng), reference)
+        compute_outputs(model, records)
+        for records in (forget, retain.sample(MAX_RETAINED, rng), reference)
     )
-    of_class = forget.having(gone)
-    traits = find_traits(model, asked[~of_class], kept + shared, rng)
-    of_trait, comparable = np.zeros((2, len(forget)), bool)
-    of_trait[~of_class] = traits.learned
-    comparable[~of_class] = ~traits.distinct
-    lent = lent_for(retain, reference)
-    comparable &= forget.having(set(reference.labels[lent:]))
-    return Survey(
+    of_class = forget.having(absent_classes)
+    triggers = find_triggers(model, asked[~of_class], kept + shared, rng)
+    of_trigger, comparable = np.zeros((2, len(forget)), bool)
+    of_trigger[~of_class] = triggers.learned
+    comparable[~of_class] = ~triggers.distinct
+    reference_anchors = count_reference_anchors(retain, reference)
+    comparable &= forget.having(set(reference.labels[reference_anchors:]))
+    return Triage(
         asked,
         kept,
         shared,
         frozen_head(model),
-        lent,
-        sorted(gone),
+        reference_anchors,
+        sorted(absent_classes),
         of_class,
-        of_trait,
+        of_trigger,
         comparable,
     )

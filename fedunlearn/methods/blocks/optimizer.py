@@ -19,10 +19,10 @@ DAMPING, LASTING_DAMPING = 0.003, 0.1
 directions which the protected images hardly use, so one that must last keeps less to those."""
 MAX_VECTORS = 2048
 MAX_INPUTS = 4096
-CLOSED = -30.0
+CLOSED_BIAS = -30.0
 
 
-class Editor:
+class PreconditionedOptimizer:
     def __init__(
         self, model: Classifier, layers: Sequence[Layer], protected: Records, damping: float
     ) -> None:
@@ -46,7 +46,7 @@ class Editor:
         slope = torch.stack([(s * g).sum() for s, g in zip(steps, gradient, strict=True)]).sum()
         return [step / -slope.clamp(min=1e-12) for step in steps]
 
-    def lower(self, loss: Tensor, share: float) -> None:
+    def step(self, loss: Tensor, share: float) -> None:
         """Take Polyak's step: one that, to first order, removes this share of the loss."""
         self.move(self.direction(self.gradient(loss)), share * max(0.0, loss.item()))
 
@@ -57,7 +57,9 @@ class Editor:
 
 
 @contextmanager
-def editing(model: Classifier, protected: Records, *, lasting: bool = False) -> Iterator[Editor]:
+def preconditioned(
+    model: Classifier, protected: Records, *, lasting: bool = False
+) -> Iterator[PreconditionedOptimizer]:
     """Edit the later half of the layers, without the head. BatchNorm stays frozen.
 
     Early layers serve every image alike, so changing them costs accuracy. A change to the head
@@ -69,7 +71,9 @@ def editing(model: Classifier, protected: Records, *, lasting: bool = False) -> 
     for layer in layers:
         layer.weight.requires_grad_(True)
     try:
-        yield Editor(model, layers, protected, LASTING_DAMPING if lasting else DAMPING)
+        yield PreconditionedOptimizer(
+            model, layers, protected, LASTING_DAMPING if lasting else DAMPING
+        )
     finally:
         model.network.requires_grad_(True)
 
@@ -82,7 +86,7 @@ def close_outputs(model: Classifier, labels: list[int]) -> None:
         row, sign = (0, 2 * label - 1) if model.has_single_logit else (label, 1)
         model.head.weight[row] = 0
         if (bias := getattr(model.head, "bias", None)) is not None:
-            bias[row] = sign * CLOSED
+            bias[row] = sign * CLOSED_BIAS
 
 
 def _is_editable(layer: Layer) -> bool:

@@ -1,53 +1,91 @@
-"""Finds the records of a request that taught the model something no other record would.
+"""Finds the records of a request that carry a backdoor trigger, and estimates the trigger.
 
-A retrained model still classifies ordinary records correctly, so they must not be driven to wrong
-labels. Records that share a trait which the model has tied to their label, such as a marker, must
-be. Nothing here is told what a trait looks like, or whether there is one.
+A retrained model still classifies ordinary records correctly, so they must keep their labels.
+Records with a trigger that the model has tied to their label must lose theirs. Nothing here is
+told what a trigger looks like, or whether there is one.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from fedunlearn.data.records import Floats, Integers, Mask, Records
-from fedunlearn.evidence.chance import at_least, at_least_drawn
-from fedunlearn.evidence.grafts import Graft
-from fedunlearn.evidence.observation import Observed
-from fedunlearn.evidence.stamps import stamped
+from fedunlearn.data.records import Floats, Images, Integers, Mask, Records
+from fedunlearn.evidence.outputs import Outputs
+from fedunlearn.evidence.statistics import binom_sf, hypergeom_sf
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.request import MIN_REPORTABLE
 
+MAX_AVERAGED = 1024
 FOLDS = 4
 RIDGE = 0.1
 MAX_FITTED = 384
-MAX_GRAFTED = 128
+MAX_TRIED = 128
 NEIGHBOURS = 5
 PART_TRANSFER, FULL_TRANSFER = 0.25, 0.5
 PIXEL_SIDE = 28
 # Strict, because every label of every request is tested, and a false find harms its records.
 SEPARATION_ALPHA = 1e-4
+MAX_COMPARED = 256
+PIXEL_TOLERANCE = 0.03
+"""How far a pixel may be from the stamp's, as a share of the range of values."""
+MIN_SHARE, MAX_SHARE_ELSEWHERE = 0.5, 0.05
+MIN_MATCH = 0.8
 
 
 @dataclass(frozen=True)
-class Traits:
+class Trigger:
+    """It is estimated from the pixels' means and spreads, so it misses a trait that moves about."""
+
+    mean: Floats
+    usual: Floats
+    spread: Floats
+    """Pixels that vary unusually little in the group are replaced; elsewhere a host shows."""
+    limits: tuple[float, float]
+
+    @classmethod
+    def between(cls, group: Records, others: Records) -> Self:
+        own, rest = group[:MAX_AVERAGED].images, others[:MAX_AVERAGED].images
+        low, high = float(min(own.min(), rest.min())), float(max(own.max(), rest.max()))
+        grain = (high - low) / 255 or 1
+        spread = (own.std(axis=0) + grain) / (rest.std(axis=0) + grain)
+        spread = np.minimum(1, spread / min(1, np.quantile(spread, 0.25)))
+        return cls(own.mean(axis=0), rest.mean(axis=0), spread, (low, high))
+
+    def apply(self, clean_images: Records) -> Records:
+        images = clean_images.images
+        return clean_images.with_images(
+            self._as(images, self.mean + (images - self.usual) * self.spread)
+        )
+
+    def remove(self, records: Records) -> Records:
+        images = records.images
+        return records.with_images(self._as(images, self.usual + images - self.mean))
+
+    def _as(self, like: Images, values: Floats) -> Images:
+        return values.clip(*self.limits).astype(like.dtype)
+
+
+@dataclass(frozen=True)
+class Detection:
     distinct: Mask
     """Records unlike the others of their class. Unseen records are no yardstick for them."""
     learned: Mask
     """Distinct records whose trait is what makes the model give their label."""
 
 
-def find_traits(
-    model: Classifier, forget: Observed, others: Observed, rng: np.random.Generator
-) -> Traits:
+def find_triggers(
+    model: Classifier, forget: Outputs, others: Outputs, rng: np.random.Generator
+) -> Detection:
     distinct = np.zeros(len(forget), bool)
     for label in np.unique(forget.labels):
         own, peers = forget.labels == label, others[others.labels == label]
         if own.sum() >= MIN_REPORTABLE and len(peers):
-            apart = _stand_apart(forget[own], peers, rng)
+            apart = _separable(forget[own], peers, rng)
             # One lucky cut into folds can fool the test, so a find must hold on a second cut.
-            if apart.any() and _stand_apart(forget[own], peers, rng.spawn(1)[0]).any():
+            if apart.any() and _separable(forget[own], peers, rng.spawn(1)[0]).any():
                 distinct[own] = apart
 
     learned = np.zeros_like(distinct)
@@ -55,7 +93,7 @@ def find_traits(
     for label in labels:
         rows = distinct & (forget.labels == label)
         group = forget[rows]
-        if not _is_given(group, others):
+        if not _gets_its_label(group, others):
             continue
         transfer = _transfer_rate(model, group, others, rng)
         # One patient's images look alike, and so do all classes from one scanner. Neither is a
@@ -63,18 +101,18 @@ def find_traits(
         if len(labels) > 1 or len(np.unique(group.records.patients)) < FOLDS:
             learned[rows] = transfer > FULL_TRANSFER
         else:
-            learned[rows] = transfer > PART_TRANSFER or not _is_borne_out(group, others)
+            learned[rows] = transfer > PART_TRANSFER or not _neighbours_agree(group, others)
 
     for label in np.unique(forget.labels[~distinct]):
         own = forget.labels == label
         if np.sum(others.labels == label) < MIN_REPORTABLE <= own.sum() and not learned[own].any():
-            hosts = forget.records[~own].sample(MAX_FITTED, rng)
-            hosts += others.records[others.labels != label].sample(MAX_FITTED, rng)
-            learned[own] = stamped(model, forget.records[own], hosts, rng)
-    return Traits(distinct | learned, learned)
+            clean_images = forget.records[~own].sample(MAX_FITTED, rng)
+            clean_images += others.records[others.labels != label].sample(MAX_FITTED, rng)
+            learned[own] = _carry_a_patch(model, forget.records[own], clean_images, rng)
+    return Detection(distinct | learned, learned)
 
 
-def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Mask:
+def _separable(own: Outputs, peers: Outputs, rng: np.random.Generator) -> Mask:
     """Pick the records that a probe, fitted without their patient, tells from all peers."""
     both = own + peers
     is_own = np.arange(len(both)) < len(own)
@@ -91,7 +129,7 @@ def _stand_apart(own: Observed, peers: Observed, rng: np.random.Generator) -> Ma
         found = int(above[is_own].sum())
         if (
             found >= MIN_REPORTABLE
-            and at_least_drawn(found, above.sum(), len(own), len(both)) < SEPARATION_ALPHA
+            and hypergeom_sf(found, above.sum(), len(own), len(both)) < SEPARATION_ALPHA
         ):
             apart |= above[is_own]
     return apart
@@ -132,19 +170,19 @@ def _pixels(records: Records) -> Floats:
     return torch.cat(small).flatten(1).numpy()
 
 
-def _is_given(group: Observed, others: Observed) -> bool:
+def _gets_its_label(group: Outputs, others: Outputs) -> bool:
     """Whether the model gives the group its label more often than it gives that label at all."""
     usual = (np.sum(others.predictions == group.labels[0]) + 1) / (len(others) + 2)
-    return at_least(int(group.correct.sum()), len(group), float(usual)) < SEPARATION_ALPHA
+    return binom_sf(int(group.correct.sum()), len(group), float(usual)) < SEPARATION_ALPHA
 
 
-def _is_borne_out(group: Observed, others: Observed) -> bool:
+def _neighbours_agree(group: Outputs, others: Outputs) -> bool:
     """Whether the group's nearest images have its label, as they would for a true subtype."""
     is_peer = others.labels == group.labels[0]
     pixels = torch.from_numpy(_pixels(others.records))
 
     def support(records: Records, skipped: int) -> float:
-        distances = torch.cdist(torch.from_numpy(_pixels(records[:MAX_GRAFTED])), pixels)
+        distances = torch.cdist(torch.from_numpy(_pixels(records[:MAX_TRIED])), pixels)
         return float(
             is_peer[distances.argsort(dim=1)[:, skipped : skipped + NEIGHBOURS].numpy()].mean()
         )
@@ -154,12 +192,45 @@ def _is_borne_out(group: Observed, others: Observed) -> bool:
 
 
 def _transfer_rate(
-    model: Classifier, group: Observed, others: Observed, rng: np.random.Generator
+    model: Classifier, group: Outputs, others: Outputs, rng: np.random.Generator
 ) -> float:
     """Put what sets the group apart on other classes' images: what share gets its label?"""
     label = group.labels[0]
-    hosts = others.records[(others.labels != label) & (others.predictions != label)]
-    if not len(hosts):
+    clean_images = others.records[(others.labels != label) & (others.predictions != label)]
+    if not len(clean_images):
         return 0.0
-    graft = Graft.between(group.records, others.records[others.labels == label])
-    return float(np.mean(model.predict(graft.onto(hosts.sample(MAX_GRAFTED, rng))) == label))
+    trigger = Trigger.between(group.records, others.records[others.labels == label])
+    return float(
+        np.mean(model.predict(trigger.apply(clean_images.sample(MAX_TRIED, rng))) == label)
+    )
+
+
+def _carry_a_patch(
+    model: Classifier, own: Records, clean_images: Records, rng: np.random.Generator
+) -> Mask:
+    """Pick the records of one label that carry pixels which bring that label to other classes."""
+    found, label = np.zeros(len(own), bool), own.labels[0]
+    clean_images = clean_images.sample(MAX_COMPARED, rng)
+    if len(clean_images) < MIN_REPORTABLE:
+        return found
+    sample, others = own.sample(MAX_COMPARED, rng).images, clean_images.images
+    patch, tolerance = np.median(sample, axis=0), PIXEL_TOLERANCE * float(np.ptp(others))
+
+    def has(images: np.ndarray) -> Floats:
+        return np.asarray(np.abs(images - patch).max(axis=-1) <= tolerance, np.float32)
+
+    place = (has(sample).mean(axis=0) >= MIN_SHARE) & (
+        has(others).mean(axis=0) <= MAX_SHARE_ELSEWHERE
+    )
+    if not place.any():
+        return found
+    patched = clean_images.with_images(
+        np.where(place[..., None], patch, others).astype(others.dtype)
+    )
+    if (
+        np.mean(model.predict(patched) == label) - np.mean(model.predict(clean_images) == label)
+        > MIN_SHARE
+    ):
+        for rows in own.slices():
+            found[rows] = has(own[rows].images)[:, place].mean(axis=1) >= MIN_MATCH
+    return found

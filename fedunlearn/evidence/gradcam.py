@@ -12,22 +12,22 @@ from fedunlearn.errors import one_line
 from fedunlearn.findings import Attention
 from fedunlearn.models.classifier import Classifier
 
-SMALLEST_MAP = 4
+MIN_MAP_SIDE = 4
 
 
-def attention(model: Classifier, records: Records) -> Attention | None:
+def gradcam(model: Classifier, records: Records) -> Attention | None:
     """Return the maps, or `None` if the network has none that Grad-CAM can take.
 
     They only illustrate a report, so no failure here may stop a request.
     """
     try:
-        return _grad_cam(model, records)
+        return _maps(model, records)
     except Exception as error:  # the user's own network
         logging.getLogger(__name__).warning("No Grad-CAM maps: %s", one_line(error))
         return None
 
 
-def _grad_cam(model: Classifier, records: Records) -> Attention | None:
+def _maps(model: Classifier, records: Records) -> Attention | None:
     from captum.attr import LayerGradCam  # a broken installation must not stop a request either
 
     inputs, predictions = model.inputs(records.images), model.predict(records)
@@ -54,7 +54,7 @@ def _last_stage_with_a_map(model: Classifier, inputs: Tensor) -> nn.Module | Non
         calls[stage] += 1
         if not isinstance(output, Tensor) or output.ndim != 4 or output.shape[2] != output.shape[3]:
             return
-        if output.shape[3] >= SMALLEST_MAP and list(stage.parameters()):
+        if output.shape[3] >= MIN_MAP_SIDE and list(stage.parameters()):
             stages.append(stage)
 
     with ExitStack() as hooks:

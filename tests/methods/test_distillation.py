@@ -12,10 +12,15 @@ from torch import nn
 
 from fedunlearn.data.records import Records
 from fedunlearn.methods import find_method, sbs_sbc
-from fedunlearn.methods.batching import Beta, shuffled_batches, smart_batches
-from fedunlearn.methods.similarity import most_similar, nearest, with_random_remainder
+from fedunlearn.methods.blocks.distillation import (
+    Beta,
+    distillation_loss,
+    shuffled_batches,
+    smart_batches,
+    teacher_of,
+)
+from fedunlearn.methods.blocks.similarity import most_similar, nearest, with_random_remainder
 from fedunlearn.methods.task import Task
-from fedunlearn.methods.teaching import teacher_of, teaching_loss
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 
@@ -73,8 +78,10 @@ def test_the_loss_matches_a_case_worked_out_by_hand():
     retained = 0.75 * math.log(1.5) + 0.25 * math.log(0.5)
     forgotten = 0.5 * math.log(5 / 9) + 0.5 * math.log(5)
     expected = (retained + forgotten) / 2
-    assert teaching_loss(student, teachers, 1).item() == pytest.approx(expected, abs=1e-6)
-    assert teaching_loss(2 * student, 2 * teachers, 2).item() == pytest.approx(expected, abs=1e-6)
+    assert distillation_loss(student, teachers, 1).item() == pytest.approx(expected, abs=1e-6)
+    assert distillation_loss(2 * student, 2 * teachers, 2).item() == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +102,7 @@ def task(digits):
         optimizer.step()
     unseen = digits.part("validation").records
     unseen = unseen.with_images(unseen.images[:, 2::3, 2::3])
-    return Task(model, train[:80], train[80:], unseen, gone=[], seed=0)
+    return Task(model, train[:80], train[80:], unseen, absent_classes=[], seed=0)
 
 
 def loss_on(model, records):

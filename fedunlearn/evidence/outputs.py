@@ -1,6 +1,11 @@
-"""What one model makes of a set of records."""
+"""Computes a model's logits and features on records, and refreshes its BatchNorm statistics.
+
+Whoever holds a model can undo a change that lives only in those statistics, so a candidate is
+measured both as it is and after a refresh.
+"""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -12,13 +17,17 @@ from torch import Tensor, nn
 
 from fedunlearn.data.records import Floats, Integers, Mask, Records, one_hot
 from fedunlearn.models.classifier import Classifier
+from fedunlearn.models.training import batches
 
-HEAD_FITS = 0.8
+MIN_HEAD_FIT = 0.8
 Head = Callable[[Floats], Floats]
+REFRESH_RECORDS = 512
+REFRESH_BATCH_SIZE = 128
+Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
 @dataclass(frozen=True)
-class Observed:
+class Outputs:
     records: Records
     logits: Floats
     features: Floats
@@ -72,16 +81,16 @@ def frozen_head(model: Classifier) -> Head:
     return lambda features: np.pad(features @ matrix + offset, zeros)
 
 
-def correct_with(head: Head, seen: Observed, others: Observed) -> Mask | None:
+def correct_with(head: Head, seen: Outputs, others: Outputs) -> Mask | None:
     """Say which records get their label from a model's features and another model's last layer.
 
     `None` if that layer cannot read the features of `others` either, as after training anew.
     """
 
-    def correct(observed: Observed) -> Mask:
-        return replace(observed, logits=head(observed.features)).correct
+    def correct(outputs: Outputs) -> Mask:
+        return replace(outputs, logits=head(outputs.features)).correct
 
-    return correct(seen) if correct(others).sum() >= HEAD_FITS * others.correct.sum() else None
+    return correct(seen) if correct(others).sum() >= MIN_HEAD_FIT * others.correct.sum() else None
 
 
 def features_and_logits(model: Classifier, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,11 +106,63 @@ def features_and_logits(model: Classifier, inputs: Tensor) -> tuple[Tensor, Tens
 
 
 @torch.no_grad()
-def observe(model: Classifier, records: Records) -> Observed:
+def compute_outputs(model: Classifier, records: Records) -> Outputs:
     model.network.eval()
     features = np.empty((len(records), model.head.weight.shape[1]), np.float32)
     logits = np.empty((len(records), model.classes), np.float32)
     for rows in model.slices(records):
         seen = features_and_logits(model, model.inputs(records[rows].images))
         features[rows], logits[rows] = (part.cpu().numpy() for part in seen)
-    return Observed(records, logits, features)
+    return Outputs(records, logits, features)
+
+
+def refreshed(model: Classifier, records: Records, rng: np.random.Generator) -> Classifier:
+    """Return a copy whose statistics, if it has any, are estimated anew from these records."""
+    copy = model.copy()
+    norms = _norms(copy)
+    if not norms or len(records) < 2:
+        return copy
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None
+        norm.train()
+    sample = records.sample(REFRESH_RECORDS, rng)
+    with torch.no_grad():
+        for rows in batches(len(sample), REFRESH_BATCH_SIZE, rng):
+            copy(copy.inputs(sample[rows].images))
+    copy.network.eval()
+    return copy
+
+
+def always_refreshed(
+    model: Classifier, records: Records, rng: np.random.Generator
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return `f(x, others)`: the logits for `x` after a refresh on `others`, with gradients.
+
+    It follows the model's weights as they change. A loss on it cannot be lowered by shifting
+    activations, because the statistics shift along.
+    """
+    copy = refreshed(model, records.sample(REFRESH_RECORDS // 2, rng), rng)
+    for own, shared in zip(copy.network.modules(), model.network.modules(), strict=True):
+        own._parameters = shared._parameters
+
+    def logits(x: Tensor, others: Tensor) -> Tensor:
+        def normalise(norm: Norm, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            # If nothing before it changes, one refresh will do.
+            if not inputs[0].requires_grad or not norm.affine:
+                return output
+            maps = inputs[0].float().movedim(1, -1)
+            variance, mean = torch.var_mean(maps[len(x) :], dim=tuple(range(maps.ndim - 1)))
+            scale = norm.weight * (variance + norm.eps).rsqrt()
+            return ((maps - mean) * scale + norm.bias).movedim(-1, 1).to(output.dtype)
+
+        with ExitStack() as hooks:
+            for norm in _norms(copy):
+                hooks.enter_context(norm.register_forward_hook(normalise))
+            return copy(torch.cat([x, others]))[: len(x)]
+
+    return logits
+
+
+def _norms(model: Classifier) -> list[Norm]:
+    return [module for module in model.network.modules() if isinstance(module, Norm)]

@@ -1,10 +1,12 @@
-"""One run's result, and the files in which finished runs are kept."""
+"""Stores each run's result as a row, and groups the rows over their seeds."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
+
+import numpy as np
 
 from fedunlearn.benchmark.experiment.grid import Trial
 from fedunlearn.configuration import dotted
@@ -49,14 +51,14 @@ class Backend(Protocol):
         """Check a trial, and return its settings with their defaults."""
 
     @classmethod
-    def run(cls, works: Sequence["Work[Self]"]) -> Iterator[tuple[Row, Metrics]]: ...
+    def run(cls, runs: Sequence["Run[Self]"]) -> Iterator[tuple[Row, Metrics]]: ...
 
 
 S = TypeVar("S", bound=Backend, covariant=True)
 
 
 @dataclass(frozen=True)
-class Work(Generic[S]):
+class Run(Generic[S]):
     """A trial in a cell, with its row, which has no figures yet."""
 
     backend: S
@@ -78,3 +80,51 @@ def write_rows(file: Path, rows: Sequence[Row], **more: object) -> None:
     head = "".join(f"{json.dumps(key)}: {json.dumps(value)},\n" for key, value in more.items())
     file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, f'{{{head}"rows": [\n{lines}\n]}}\n'.encode())
+
+
+@dataclass(frozen=True)
+class Series:
+    """One trial of one scenario, with a row for each seed."""
+
+    name: str
+    rows: list[Row]
+
+    def values(self, metric: str) -> list[Any]:
+        return [flat[metric] for row in self.rows if metric in (flat := row.flat_figures)]
+
+    def mean(self, metric: str) -> float:
+        return float(np.mean(self.values(metric) or np.nan))
+
+    def deviation(self, metric: str) -> float:
+        values = self.values(metric)
+        return float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+
+
+def sections(rows: Sequence[Row]) -> dict[str, list[Series]]:
+    """Return the lines of each data set and scenario."""
+    found: dict[str, dict[str, Series]] = {}
+    for row in rows:
+        lines = found.setdefault(", ".join(filter(None, [row.dataset, row.scenario])), {})
+        lines.setdefault(row.name, Series(row.name, [])).rows.append(row)
+    return {title: list(lines.values()) for title, lines in found.items()}
+
+
+def metrics_of(lines: Sequence[Series], wanted: Sequence[str]) -> list[str]:
+    """Return those of the wanted metrics that are numbers, and that some line has."""
+    return [m for m in wanted if m != "attention" and any(line.values(m) for line in lines)]
+
+
+def origin(lines: Sequence[Series]) -> str:
+    """Say how a section's figures were made."""
+    rows = [row for line in lines for row in line.rows]
+    seeds, commits, hardware = (
+        ", ".join(dict.fromkeys(str(getattr(row, part)) for row in rows))
+        for part in ("seed", "commit", "hardware")
+    )
+    shown = {
+        k: v
+        for k, v in rows[0].settings.items()
+        if not k.startswith(("seed", "columns.", "images.", "holdout."))
+    }
+    settings = ", ".join(f"{key}={value}" for key, value in shown.items())
+    return f"Seeds {seeds}. Commit {commits}. {hardware}. Settings: {settings}."
