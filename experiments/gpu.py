@@ -24,7 +24,7 @@ from fedunlearn.data.npz import read_npz
 from fedunlearn.data.records import Records
 from fedunlearn.data.scenario import plant
 from fedunlearn.errors import Failure
-from fedunlearn.findings import overall
+from fedunlearn.findings import decide
 from fedunlearn.methods import BUILT_IN, CENTRAL_DEFAULT, DEFAULT, Method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.classifier import Classifier
@@ -224,7 +224,7 @@ def check_method(
             "seconds": round(seconds, 4),
         }
         if seed == SEED:
-            row["verdict"] = overall(task.assessed(candidate).conclusions)
+            row["verdict"] = decide(task.assessed(candidate).conclusions).verdict
         return row
 
     def both_seeds(hardware: Hardware) -> tuple[Row, Row]:

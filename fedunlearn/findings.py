@@ -1,6 +1,7 @@
 """What the requester reports: aggregates about its forget set, and the verdict that they give."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar, get_args
 
 from fedunlearn.schema import Document
@@ -112,23 +113,40 @@ class Attention(Document):
     maps: list[list[list[int]]]
 
 
-def overall(findings: Sequence[Finding]) -> Verdict:
-    """Return a request's verdict.
+@dataclass(frozen=True)
+class Ruling:
+    """The verdict on a whole request, with its grounds."""
+
+    verdict: Verdict
+    reasons: list[str]
+    refusals: list[str]
+    """Why the candidate must not be used. Empty if it is accepted."""
+    parts: list[Finding] = field(default_factory=list)
+    """The worst finding on each part of the request that was measured."""
+
+
+def decide(findings: Sequence[Finding], *, objections: Sequence[str] = ()) -> Ruling:
+    """Put a request's verdict together from the findings on its parts.
 
     One refusal refuses it. It is `forgotten` only if every part is, and else `suppressed` if the
-    label of a class or a trigger is gone. No finding at all is `inconclusive`.
+    label of a class or a trigger is erased. No finding at all is `inconclusive`. The guard's
+    `objections` refuse the candidate, but do not change the verdict.
     """
-    given = {finding.verdict for finding in findings}
-    if refused := [verdict for verdict in REFUSED if verdict in given]:
-        return refused[0]
-    if given == {"forgotten"} and all(finding.part for finding in findings):
-        return "forgotten"
-    erased = any(f.part in ERASED_PARTS and f.verdict != "inconclusive" for f in by_part(findings))
-    return "suppressed" if erased and not any(f.doubt for f in findings) else "inconclusive"
+    parts, given = _worst_by_part(findings), {finding.verdict for finding in findings}
+    erased = any(f.part in ERASED_PARTS and f.verdict != "inconclusive" for f in parts)
+    verdict: Verdict = "inconclusive"
+    if refused := [word for word in REFUSED if word in given]:
+        verdict = refused[0]
+    elif given == {"forgotten"} and all(finding.part for finding in findings):
+        verdict = "forgotten"
+    elif erased and not any(finding.doubt for finding in findings):
+        verdict = "suppressed"
+    refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
+    return Ruling(verdict, [f.reason for f in findings], [*refusals, *objections], parts)
 
 
-def by_part(findings: Sequence[Finding]) -> list[Finding]:
-    """Return one finding for each part: its worst, with the count that the requester gave."""
+def _worst_by_part(findings: Sequence[Finding]) -> list[Finding]:
+    """Return each part's worst finding, with the count that the requester gave."""
     parts = []
     for part in SUBJECTS:
         if own := [finding for finding in findings if finding.part == part]:

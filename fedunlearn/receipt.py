@@ -28,11 +28,13 @@ class Validation(Document):
 
 
 class Score(Document):
-    """Test figures of a model. The first three leave out the classes retired at the time."""
+    """Test figures of a model. The first five leave out the classes retired at the time."""
 
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     weighted_f1: float | None = None
+    auc: float | None = None
+    majority_share: float | None = None
     marker_success: float | None = None
     marked_accuracy: float | None = None
     recall: dict[str, float]

@@ -8,7 +8,8 @@ from fedunlearn.data.records import Mask
 from fedunlearn.evidence import guard
 from fedunlearn.evidence.assessment import NO_RECORDS
 from fedunlearn.evidence.outputs import compute_outputs, frozen_head
-from fedunlearn.findings import REFUSED, Finding, Verdict, after_audit
+from fedunlearn.evidence.triage import find_absent_classes
+from fedunlearn.findings import REFUSED, Finding, Ruling, Verdict, after_audit
 from fedunlearn.flower.messages import MeasureIns, RequestRes
 from fedunlearn.flower.transport import route_measurement
 from fedunlearn.methods import Needs, find_method
@@ -43,7 +44,7 @@ class Review:
     refusals: list[str]
     parts: list[Finding]
     """The final finding on each part of the request. An exact one needs none."""
-    gone: set[int]
+    absent_classes: list[int]
     before: Mask | None
     after: Mask
     seconds: float
@@ -60,14 +61,19 @@ def review(
     state, reply = server.state, candidate.reply
     # The guard overlooks a class that leaves, so the requester's word is not enough for that.
     taught = context.manager.classes_beside(context.request.client) - set(context.manager.retired)
-    leaving = set(reply.leaving if reply else []) & (set(range(len(state.classes))) - taught)
+    reported = set(reply.leaving if reply else []) & set(range(len(state.classes)))
+    removed = set(find_absent_classes(reported, taught=taught))
     # Any class request of the requester's is served too if it withdraws.
     request = context.request
     own = state.requests_of(request.client, ["class"]) if request.kind == "client" else []
-    leaving |= {
+    removed |= {
         r.label for r in [request, *map(state.requests.get, own)] if r and r.label is not None
     }
-    gone = {*context.manager.retired, *leaving, *_untaught(server)}
+    absent_classes = find_absent_classes(
+        _removed_earlier(server),
+        taught=server.manager.classes_of(server.manager.active),
+        retired={*context.manager.retired, *removed},
+    )
     finite = is_finite(candidate.weights)
     before = server.validate(context.weights)
     original_head = frozen_head(server.model.load(context.weights))
@@ -75,7 +81,7 @@ def review(
 
     if finite and context.method.exact:
         # The guard has no say: were retraining refused for its cost, there would be no way out.
-        ruling = guard.Ruling("exact", [EXACT], [])
+        ruling = Ruling("exact", [EXACT], [])
     else:
         findings = _findings(server, context, candidate, audit) if finite else [guard.NOT_FINITE]
         ruling = guard.rule(
@@ -85,8 +91,8 @@ def review(
             original_head=original_head,
             unchanged=guard.is_unchanged(candidate.weights, context.weights),
             classes=state.classes,
-            absent_classes=gone,
-            erased=sorted(leaving | state.erased),
+            absent_classes=absent_classes,
+            erased=sorted(removed | state.erased),
             budget=settings.budget,
         )
         if request.records and NO_RECORDS in findings:
@@ -96,7 +102,7 @@ def review(
         reasons=ruling.reasons + candidate.notes,
         refusals=ruling.refusals,
         parts=ruling.parts,
-        gone=gone,
+        absent_classes=absent_classes,
         before=before,
         after=validation.correct & finite,
         seconds=time.perf_counter() - started,
@@ -116,14 +122,14 @@ def _findings(
     return [*(findings or [UNMEASURED]), *standing]
 
 
-def _untaught(server: ServerContext) -> set[int]:
+def _removed_earlier(server: ServerContext) -> set[int]:
     """Classes that left with earlier requests. Their loss is not this candidate's cost."""
     return {
         server.state.classes.index(name)
         for receipt in server.state.receipts.values()
         if receipt.status == "applied"
         for name in receipt.classes_gone
-    } - server.manager.classes_of(server.manager.active)
+    }
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedunlearn.federation.evaluation import recall, score
-from fedunlearn.findings import AuditFindings, Finding, overall
+from fedunlearn.findings import AuditFindings, Finding, decide
 from fedunlearn.flower.messages import AuditIns
 from fedunlearn.flower.transport import route_audit
 from fedunlearn.models.weights import Weights
@@ -46,7 +46,7 @@ def run_audit(
         if "retrained" in row:
             row["gap"] = row["candidate"] - row["retrained"]
     audit = Audit(
-        verdict=overall(findings.conclusions),
+        verdict=decide(findings.conclusions).verdict,
         conclusions=findings.conclusions,
         tests=findings.tests,
         metrics=metrics,

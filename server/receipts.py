@@ -58,7 +58,7 @@ def write_receipts(
         "model_before": before,
         "model_after": after if applied else before,
         "candidate": after,
-        "classes_gone": [state.classes[label] for label in sorted(review.gone)],
+        "classes_gone": [state.classes[label] for label in review.absent_classes],
         "validation": Validation(
             records=len(server.validation),
             budget=plan.options.guard.budget,
@@ -142,7 +142,7 @@ def _about(request: Request, state: State, verdict: Verdict, *, applied: bool) -
 def _performance(server: ServerContext, correct: Mask | None, review: Review) -> Performance | None:
     if correct is None:
         return None
-    remaining = correct[~server.validation.having(review.gone)]
+    remaining = correct[~server.validation.having(review.absent_classes)]
     return Performance(
         accuracy=remaining.mean() if len(remaining) else None,
         recall=recall(server.validation.labels, correct, server.state.classes),

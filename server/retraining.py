@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fedunlearn import clock
 from fedunlearn.errors import Failure
+from fedunlearn.evidence.triage import find_absent_classes
 from fedunlearn.progress import Progress
 from fedunlearn.receipt import Receipt, Traffic
 from fedunlearn.runtime.job import Forget, Plan
@@ -96,7 +97,7 @@ def _finish(server: ServerContext, done: Retraining, step: Forget | None) -> lis
         reasons=[EXACT if state.round else "No round has been trained yet.", *candidate.notes],
         refusals=[],
         parts=[],
-        gone={*state.retired, *(once_taught - taught)},
+        absent_classes=find_absent_classes(once_taught, taught=taught, retired=state.retired),
         before=server.validate(server.current_weights()) if server.federation.has_model() else None,
         after=server.validate(candidate.weights),
         seconds=time.perf_counter() - started,

@@ -2,6 +2,7 @@
 
 import time
 
+from fedunlearn.evidence.triage import find_absent_classes
 from fedunlearn.methods.task import Task
 from strategies.context import Candidate, UnlearnContext
 
@@ -14,7 +15,9 @@ def answer(context: UnlearnContext) -> Candidate:
         forget=forget,
         retain=retain,
         reference=unseen,
-        absent_classes=sorted({*manager.retired, *forget.classes_not_in(retain.classes)}),
+        absent_classes=find_absent_classes(
+            forget.classes, taught=retain.classes, retired=manager.retired
+        ),
         seed=manager.seed,
     )
     model, _ = task.solved_by(context.method, context.method.settings(context.settings))

@@ -10,7 +10,7 @@ from fedunlearn.configuration import dotted, parse
 from fedunlearn.errors import BadInput
 from fedunlearn.evidence import audit as against_retraining
 from fedunlearn.evidence.guard import NOT_FINITE
-from fedunlearn.findings import AuditFindings, Finding, Findings, Verdict, by_part, overall
+from fedunlearn.findings import AuditFindings, Finding, Findings, Verdict, decide
 from fedunlearn.methods import DEFAULT, PREFIX, find_method
 from fedunlearn.methods.adapter import (
     Data,
@@ -102,8 +102,9 @@ def audit(
         models["retrained"] = _alike(adapter, "retrained", retrained)
         comparison = against_retraining.audit(task.triage, models, findings, stream(seed, "audit"))
         conclusions = comparison.conclusions
-    reasons = [conclusion.reason for conclusion in conclusions] + not_retired(task)
-    return Evidence(overall(conclusions), reasons, by_part(conclusions), findings, comparison)
+    ruling = decide(conclusions)
+    reasons = ruling.reasons + not_retired(task)
+    return Evidence(ruling.verdict, reasons, ruling.parts, findings, comparison)
 
 
 def _alike(adapter: ModuleAdapter, name: str, module: nn.Module) -> Classifier:

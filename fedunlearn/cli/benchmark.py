@@ -9,14 +9,15 @@ from typer import Argument, Option
 from fedunlearn.cli import options
 from fedunlearn.cli.display import out, progress_bars, show_table
 from fedunlearn.configuration import gather
+from fedunlearn.evidence.metrics import METRICS, metric_name
 from fedunlearn.methods import CENTRAL_DEFAULT
 
 COLUMNS = {
-    "forgetting_score": ("Forgetting score", ".3f"),
-    "f1": ("F1", ".3f"),
-    "seconds": ("Seconds", ".1f"),
-    "forget_accuracy": ("Forget accuracy", ".1%"),
-    "loss_distance": ("Loss distance", ".3f"),
+    "forgetting_score": ".3f",
+    "f1": ".3f",
+    "seconds": ".1f",
+    "forget_accuracy": ".1%",
+    "loss_distance": ".3f",
 }
 
 
@@ -54,14 +55,14 @@ def central(
         return
 
     def cells(row: dict[str, object]) -> list[str]:
-        figures = ((row.get(key), form) for key, (_, form) in COLUMNS.items())
+        figures = ((row.get(key), form) for key, form in COLUMNS.items())
         return [
             str(row["method"]),
             *("diverged" if v is None else format(v, f) for v, f in figures),
         ]
 
     results = document["results"]
-    show_table(["Method", *(title for title, _ in COLUMNS.values())], map(cells, results))
+    show_table(["Method", *(METRICS[metric_name(key)] for key in COLUMNS)], map(cells, results))
     out.print(
         f"On the test split. With {document['records']['forget']} records to forget, the score's "
         f"standard error is {results[0]['standard_error']:.3f}.\nA low score is no proof of "

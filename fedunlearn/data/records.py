@@ -78,10 +78,6 @@ class Records:
     def classes(self) -> list[int]:
         return sorted(set(self.labels.tolist()))
 
-    def classes_not_in(self, taught: Collection[int]) -> set[int]:
-        """Of a forget set: the classes that go with it, because nothing else teaches them."""
-        return set(self.classes) - set(taught)
-
     def having(self, labels: Collection[int]) -> Mask:
         return np.isin(self.labels, list(labels))
 

@@ -68,7 +68,7 @@ def problems_of_splits(
         if (count := len(dataset.part(split))) < least:
             yield f"{source.dataset} has {count} {split} images; it needs at least {least}."
     trained = dataset.part("train").records.classes
-    untrained = sorted(dataset.records.classes_not_in(trained))
+    untrained = sorted(set(dataset.records.classes) - set(trained))
     if needs_train and source.is_path and trained and untrained:
         more = f", nor of {len(untrained) - 1} more classes" if untrained[1:] else ""
         yield (

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedunlearn.data.records import Mask
 from fedunlearn.evidence import verdicts
+from fedunlearn.evidence.metrics import classification_metrics
 from fedunlearn.evidence.outputs import Outputs, compute_outputs, correct_with, refreshed
 from fedunlearn.evidence.statistics import membership_auc
 from fedunlearn.evidence.triage import Triage
@@ -133,9 +134,11 @@ def _beats_guessing(triage: Triage) -> bool:
 
     Random weights can favour one class's images with its own label, but not most classes'.
     """
-    others = triage.others[~triage.others.records.having(triage.absent_classes)]
-    recalls = [others.correct[others.labels == label].mean() for label in others.records.classes]
-    return bool(recalls and np.median(recalls) > 1 / others.logits.shape[1])
+    others = triage.others
+    recall = classification_metrics(
+        others.labels, others.probabilities, triage.absent_classes
+    ).recall
+    return bool(recall and np.median(list(recall.values())) > 1 / others.logits.shape[1])
 
 
 def _confusion(seen: Outputs, others: Outputs) -> float:

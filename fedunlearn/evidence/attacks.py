@@ -1,7 +1,7 @@
 """Attacks from the literature, each on what a model makes of some records."""
 
 import numpy as np
-from scipy.special import expit, log_expit, softmax
+from scipy.special import expit, log_expit
 from scipy.stats import entropy, ks_2samp
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -42,7 +42,7 @@ def mia_success_rate(forget: Outputs, members: Outputs, unseen: Outputs) -> floa
     """The Maverick paper's ASR: the share of forget records that entropy calls members."""
 
     def entropies(seen: Outputs) -> Floats:
-        return np.reshape(entropy(softmax(seen.logits.astype(float), axis=1), axis=1), (-1, 1))
+        return np.reshape(entropy(seen.probabilities, axis=1), (-1, 1))
 
     sides = np.repeat([1, 0], [len(members), len(unseen)])
     attack = LogisticRegression(class_weight="balanced").fit(entropies(members + unseen), sides)

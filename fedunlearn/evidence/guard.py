@@ -1,7 +1,7 @@
 """The server's own check of a candidate, on validation data that no client sees."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,21 +9,12 @@ from fedunlearn.data.records import Integers, Mask
 from fedunlearn.evidence.outputs import Head, Outputs, correct_with
 from fedunlearn.evidence.statistics import binom_sf
 from fedunlearn.evidence.verdicts import CEILINGS, RESTORED_CEILING
-from fedunlearn.findings import REFUSED, Finding, Verdict, by_part, overall
+from fedunlearn.findings import REFUSED, Finding, Ruling, decide
 from fedunlearn.models.weights import Weights
 
 DAMAGE_ALPHA = 0.05
 NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
 UNCHANGED = "The weights were left bit for bit as they were, so no change points at the records."
-
-
-@dataclass(frozen=True)
-class Ruling:
-    verdict: Verdict
-    reasons: list[str]
-    refusals: list[str]
-    parts: list[Finding] = field(default_factory=list)
-    """The final finding on each part of the request that was measured."""
 
 
 def rule(
@@ -44,7 +35,7 @@ def rule(
     count toward the cost, and the model must no longer predict the `erased` ones.
     """
     if NOT_FINITE in findings:
-        return Ruling(NOT_FINITE.verdict, [NOT_FINITE.reason], [NOT_FINITE.reason])
+        return decide([NOT_FINITE])
     survivors = surviving_classes(
         validation, original_head, classes, absent_classes=absent_classes, erased=erased
     )
@@ -54,9 +45,7 @@ def rule(
         findings = [f for f in findings if f is not of_class or f.verdict in REFUSED]
         label = of_class.model_dump(include={"part", "records"})
         survivors = [survivor.model_copy(update=label) for survivor in survivors]
-    findings = [*findings, *survivors]
-    refusals = [finding.reason for finding in findings if finding.verdict in REFUSED]
-    refusals += objections(
+    damage = objections(
         labels=validation.labels,
         baseline=baseline,
         correct=validation.correct,
@@ -64,16 +53,16 @@ def rule(
         absent_classes=absent_classes,
         budget=budget,
     )
-    reasons = [finding.reason for finding in findings]
+    ruling, notes = decide([*findings, *survivors], objections=damage), []
     if of_class:
-        reasons += [
+        notes += [
             f'The validation data has no image of class "{classes[label]}" to test the model on.'
             for label in erased
             if label not in validation.labels
         ]
-    if unchanged and not refusals:
-        reasons.append(UNCHANGED)
-    return Ruling(overall(findings), reasons, refusals, by_part(findings))
+    if unchanged and not ruling.refusals:
+        notes.append(UNCHANGED)
+    return replace(ruling, reasons=ruling.reasons + notes)
 
 
 def is_unchanged(candidate: Weights, original: Weights) -> bool:

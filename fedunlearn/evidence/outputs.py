@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 from torch import Tensor, nn
 
 from fedunlearn.data.records import Floats, Integers, Mask, Records, one_hot
@@ -54,6 +54,11 @@ class Outputs:
     def predictions(self) -> Integers:
         predictions: Integers = self.logits.argmax(axis=1)
         return predictions
+
+    @property
+    def probabilities(self) -> Floats:
+        probabilities: Floats = softmax(self.logits.astype(float), axis=1)
+        return probabilities
 
     @property
     def correct(self) -> Mask:

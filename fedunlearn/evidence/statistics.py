@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import bdtrc, betaln, ndtri, stdtrit
 
 from fedunlearn.data.records import Floats, Integers, Records
+from fedunlearn.evidence.metrics import placements
 from fedunlearn.findings import ALPHA, Interval
 from fedunlearn.request import MIN_REPORTABLE
 
@@ -74,7 +75,7 @@ def class_placements(
     placed = np.empty(len(records))
     for label in np.unique(records.labels):
         own = records.labels == label
-        placed[own] = _placements(scores[own], unseen_scores[unseen.labels == label])
+        placed[own] = placements(scores[own], unseen_scores[unseen.labels == label])
     return placed
 
 
@@ -88,7 +89,7 @@ def auc_estimate(
     placed, errors = class_placements(records, scores, unseen, unseen_scores), np.zeros(len(unseen))
     for label in np.unique(records.labels):
         own, peers = records.labels == label, unseen.labels == label
-        theirs = _placements(unseen_scores[peers], scores[own])
+        theirs = placements(unseen_scores[peers], scores[own])
         errors[peers] = (theirs - theirs.mean()) * own.mean() / max(1, peers.sum() - 0.5)
     return replace(Estimate.mean_of(placed, records.patients), unseen=errors)
 
@@ -111,10 +112,3 @@ def membership_auc(
 def is_visible(auc: Interval) -> bool:
     """Whether records measurably stand out from unseen ones by their low loss."""
     return auc.low > 0.5
-
-
-def _placements(scores: Floats, others: Floats) -> Floats:
-    """For each score, the share of `others` below it; a tie counts half."""
-    below, not_above = (np.searchsorted(np.sort(others), scores, s) for s in ("left", "right"))
-    shares: Floats = (below + not_above) / (2 * len(others))
-    return shares

@@ -3,7 +3,7 @@
 The method and the verdict both start from this.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -116,6 +116,16 @@ class Triage:
     def unseen(self) -> Outputs:
         """The yardstick for ordinary records. An anchor would be no fair one: it is held still."""
         return self.reference[self.reference_anchors :]
+
+
+def find_absent_classes(
+    removed: Iterable[int], *, taught: Iterable[int], retired: Iterable[int] = ()
+) -> list[int]:
+    """Return the classes that nobody trains on any more.
+
+    Those are the `retired` ones, and any class of the `removed` records that is not still `taught`.
+    """
+    return sorted({*retired, *(set(removed) - set(taught))})
 
 
 def count_reference_anchors(retain: Records, reference: Records) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from fedunlearn.data.dataset import client_name
 from fedunlearn.data.records import Integers, Mask, Records
 from fedunlearn.data.scenario import marker_label, stamp
+from fedunlearn.evidence.metrics import class_recall, classification_metrics
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.receipt import Score
 from fedunlearn.request import Request
@@ -15,16 +16,8 @@ from fedunlearn.store.state import State
 
 
 def recall(labels: Integers, correct: Mask, classes: Sequence[str]) -> dict[str, float]:
-    return {classes[label]: float(correct[labels == label].mean()) for label in np.unique(labels)}
-
-
-def weighted_f1(truth: Integers, given: Integers) -> float:
-    """As scikit-learn's, whose import would add two seconds to every request."""
-    hits, support, claimed = (
-        np.bincount(labels, minlength=1 + max(truth.max(), given.max()))
-        for labels in (truth[truth == given], truth, given)
-    )
-    return float(np.average(2 * hits / np.maximum(1, support + claimed), weights=support))
+    """Return each class's recall, by its name."""
+    return {classes[label]: share for label, share in class_recall(labels, correct).items()}
 
 
 def marker_figures(model: Classifier, state: State, records: Records) -> dict[str, float]:
@@ -44,15 +37,13 @@ def marker_figures(model: Classifier, state: State, records: Records) -> dict[st
 
 def score(model: Classifier, federation: Federation, retired: Collection[int]) -> Score:
     state, test = federation.state, federation.split("test")
-    predictions, remaining = model.predict(test), ~test.having(retired)
-    figures = marker_figures(model, state, test)
-    if remaining.any():
-        truth, given = test.labels[remaining], predictions[remaining]
-        recalls = recall(truth, truth == given, state.classes)
-        figures["accuracy"] = float(np.mean(truth == given))
-        figures["balanced_accuracy"] = float(np.mean(list(recalls.values())))
-        figures["weighted_f1"] = weighted_f1(truth, given)
-    return Score(recall=recall(test.labels, predictions == test.labels, state.classes), **figures)
+    probabilities = model.logits(test).cpu().double().softmax(dim=1).numpy()
+    return Score(
+        **classification_metrics(test.labels, probabilities, retired).scalars,
+        **marker_figures(model, state, test),
+        # A retired class keeps its recall, which shows whether it stays forgotten.
+        recall=recall(test.labels, probabilities.argmax(axis=1) == test.labels, state.classes),
+    )
 
 
 def gradcam_samples(federation: Federation, request: Request, count: int = 4) -> Records:

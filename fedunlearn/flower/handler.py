@@ -7,6 +7,7 @@ from flwr.app import Message
 from fedunlearn.configuration import Overrides
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
+from fedunlearn.evidence.triage import find_absent_classes
 from fedunlearn.flower import messages
 from fedunlearn.flower.messages import RequestIns, RequestRes, UnlearnIns
 from fedunlearn.methods import Method, find_method
@@ -70,7 +71,7 @@ def _models(message: Message, model: Classifier) -> dict[str, Classifier]:
 def _task(
     message: Message, ins: RequestIns, model: Classifier, forget: Records, retain: Records
 ) -> Task:
-    orphaned = forget.classes_not_in([*retain.classes, *ins.classes_elsewhere])
+    taught = [*retain.classes, *ins.classes_elsewhere]
     reference = messages.unpack_reference(message.content)
     if reference.image_shape != forget.image_shape:  # one side's files were grey
         forget, retain, reference = (part.in_colour() for part in (forget, retain, reference))
@@ -79,7 +80,7 @@ def _task(
         forget=forget,
         retain=retain,
         reference=reference,
-        absent_classes=sorted({*ins.retired, *orphaned}),
+        absent_classes=find_absent_classes(forget.classes, taught=taught, retired=ins.retired),
         # Not keyed by the request's random id, so that a dry run foretells the real one.
         seed=ins.model_spec.seed,
         past=ins.past,

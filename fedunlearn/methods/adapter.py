@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, Failure, one_line
 from fedunlearn.evidence import guard
+from fedunlearn.evidence.metrics import classification_metrics
 from fedunlearn.evidence.outputs import compute_outputs, frozen_head
 from fedunlearn.findings import Finding, Findings, Verdict
 from fedunlearn.methods.task import Task
@@ -266,9 +267,10 @@ def guarded(
         erased=absent_classes,
         budget=limit.budget,
     )
-    remaining = ~validation.having(absent_classes)
     accuracy_before, accuracy_after = (
-        float(seen.correct[remaining].mean()) if remaining.any() else np.nan
+        classification_metrics(seen.labels, seen.probabilities, absent_classes).scalars.get(
+            "accuracy", np.nan
+        )
         for seen in (before, after)
     )
     return Outcome(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedunlearn.evidence.metrics import audit_titles
 from fedunlearn.findings import SUBJECTS as SUBJECTS
 from fedunlearn.formatting import percent
 from fedunlearn.methods import methods
@@ -23,22 +24,7 @@ OUTCOMES = {
     "unclear": "unclear",
     "blind": "cannot tell",
 }
-METRICS = {
-    "forget_accuracy": "Accuracy on the forget set",
-    "retain_accuracy": "Accuracy on the requester's retained records",
-    "fidelity": "Fidelity",
-    "forgetting_score": "Forgetting score",
-    "mia_success_rate": "MIA success rate",
-    "membership_auc": "Loss attack AUC",
-    "rmia_auc": "RMIA AUC",
-    "difference_attack_auc": "Difference attack AUC",
-    "test_accuracy": "Test accuracy",
-    "test_balanced_accuracy": "Balanced test accuracy",
-    "test_weighted_f1": "Weighted test F1",
-    "test_marker_success": "Marker success",
-    "test_marked_accuracy": "True-label accuracy on marked images",
-    "prediction_agreement": "Agreement with the retrained model",
-}
+METRICS = audit_titles()
 
 
 def account(

@@ -17,7 +17,7 @@ from fedunlearn.findings import (
     Interval,
     Ordinary,
     after_audit,
-    overall,
+    decide,
 )
 from fedunlearn.findings import Test as AuditTest
 
@@ -133,18 +133,21 @@ def findings(text):
     ],
 )
 def test_a_request_is_forgotten_only_if_every_part_is(parts, verdict):
-    assert overall(findings(parts)) == verdict
+    assert decide(findings(parts)).verdict == verdict
 
 
 @pytest.mark.parametrize(("count", "verdict"), [(5, "suppressed"), (200, "inconclusive")])
 def test_an_erased_trigger_does_not_vouch_for_many_records_that_went_unjudged(count, verdict):
-    assert overall([*findings("trigger:suppressed"), verdicts.judge_unmatched(count)]) == verdict
+    assert (
+        decide([*findings("trigger:suppressed"), verdicts.judge_unmatched(count)]).verdict
+        == verdict
+    )
 
 
 def test_an_audit_overrules_only_the_parts_that_it_judged():
     refused = findings("trigger:not-forgotten")
-    assert overall(after_audit(refused, findings(":inconclusive"))) == "not-forgotten"
-    assert overall(after_audit(refused, findings("trigger:forgotten"))) == "forgotten"
+    assert decide(after_audit(refused, findings(":inconclusive"))).verdict == "not-forgotten"
+    assert decide(after_audit(refused, findings("trigger:forgotten"))).verdict == "forgotten"
 
 
 @pytest.mark.parametrize(

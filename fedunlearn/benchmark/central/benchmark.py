@@ -16,8 +16,8 @@ from fedunlearn.configuration import Section
 from fedunlearn.data.records import Records
 from fedunlearn.errors import Failure
 from fedunlearn.evidence import attacks
+from fedunlearn.evidence.metrics import classification_metrics, with_result_keys
 from fedunlearn.evidence.outputs import Outputs, compute_outputs
-from fedunlearn.federation.evaluation import weighted_f1
 from fedunlearn.methods import Method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.augmentation import training_inputs
@@ -179,13 +179,13 @@ class CentralBenchmark:
         }
 
     def _against(self, forget: Outputs, unseen: Outputs) -> Metrics:
-        remaining = unseen[~unseen.records.having(self.splits.absent_classes)]
-        f1 = weighted_f1(remaining.labels, remaining.predictions)
+        metrics = classification_metrics(
+            unseen.labels, unseen.probabilities, self.splits.absent_classes
+        )
         # The same cuts for every model, so that two scores differ only where the models do.
         rng = stream(self.settings.seed, "forgetting score")
         return {
             "forgetting_score": attacks.forgetting_score(forget, unseen, rng),
             "standard_error": attacks.forgetting_error(forget, unseen),
             "loss_distance": attacks.loss_distance(forget, unseen),
-            "f1": float(f1),
-        }
+        } | with_result_keys(metrics.scalars)

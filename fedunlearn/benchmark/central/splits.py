@@ -14,6 +14,7 @@ from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.id_list import read_ids
 from fedunlearn.data.records import Mask, Records
 from fedunlearn.errors import BadInput
+from fedunlearn.evidence.triage import find_absent_classes
 from fedunlearn.files import read_text, write_atomically
 from fedunlearn.randomness import stream
 from fedunlearn.schema import Document, digest_of
@@ -57,7 +58,7 @@ class Splits:
 
     @property
     def absent_classes(self) -> list[int]:
-        return sorted(self.forget.classes_not_in(self.retain.classes))
+        return find_absent_classes(self.forget.classes, taught=self.retain.classes)
 
     def save(self, file: Path) -> None:
         if not file.exists():

@@ -4,9 +4,11 @@ import numpy as np
 
 from fedunlearn.evidence import attacks
 from fedunlearn.evidence.gradcam import gradcam
+from fedunlearn.evidence.metrics import classification_metrics, with_result_keys
 from fedunlearn.evidence.outputs import Outputs, compute_outputs, frozen_head
 from fedunlearn.evidence.statistics import auc_estimate, membership_auc
-from fedunlearn.federation.evaluation import gradcam_samples, marker_figures, weighted_f1
+from fedunlearn.evidence.triage import find_absent_classes
+from fedunlearn.federation.evaluation import gradcam_samples, marker_figures
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.weights import Weights, is_finite
@@ -43,9 +45,8 @@ class Evaluator:
             site.retained(retired=retired, trial=request if site.name == request.client else None)
             for site in map(federation.site, state.clients)
         ]
-        self._absent_classes = self._forget.classes_not_in(
-            [c for part in kept for c in part.classes]
-        )
+        taught = [label for part in kept for label in part.classes]
+        self._absent_classes = find_absent_classes(self._forget.classes, taught=taught)
         share, rng = MAX_RETAINED / max(1, sum(map(len, kept))), stream(seed, "retain")
         samples = (part.sample(round(share * len(part)), rng) for part in kept)
         self._retain = sum(samples, self._forget[:0])
@@ -75,11 +76,11 @@ class Evaluator:
             return {"diverged": True}
         unseen = seen[~held_out.having(self._absent_classes)]
         figures: Metrics = {"retain_accuracy": _rate(retain), "forget_accuracy": _rate(forget)}
-        if len(unseen):
-            figures["accuracy"] = _rate(unseen)
-            figures["f1"] = weighted_f1(unseen.labels, unseen.predictions)
+        figures |= classification_metrics(
+            seen.labels, seen.probabilities, self._absent_classes
+        ).scalars
         if len(forget) and len(retain) and len(unseen):
-            figures["mia_rate"] = attacks.mia_success_rate(forget, retain, unseen)
+            figures["mia_success_rate"] = attacks.mia_success_rate(forget, retain, unseen)
         matched = forget.records.having(held_out.classes)
         own = forget[matched]
         if auc := membership_auc(own.records, own.margins, held_out, seen.margins):
@@ -87,14 +88,14 @@ class Evaluator:
         if len(own):
             fall, others = map(attacks.difference_scores, (forget, seen), self._before)
             difference = auc_estimate(own.records, fall[matched], held_out, others)
-            figures["difference_auc"] = difference.value
+            figures["difference_attack_auc"] = difference.value
         if self._split == "test" and (maps := gradcam(model, self._gradcam_samples)):
             figures["attention"] = np.mean(maps.maps, axis=0).round().astype(int).tolist()
         if len(of_class := seen[held_out.having(self._absent_classes)]):
             figures |= self._of_class(model, of_class)
         if self._request.kind != "class":
             figures |= marker_figures(model, self._federation.state, held_out)
-        return figures
+        return with_result_keys(figures)
 
     def _of_class(self, model: Classifier, seen: Outputs) -> Metrics:
         restored = self._original_head(seen.features).argmax(axis=1) == seen.labels

@@ -8,13 +8,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from fedunlearn.benchmark.experiment.metrics import METRICS, USUAL
 from fedunlearn.configuration import Overrides, Section, dotted, keys, read_yaml
 from fedunlearn.errors import BadInput, unknown
+from fedunlearn.evidence.metrics import METRICS, metric_name
 from fedunlearn.methods import PREFIX
 
 PRIVATE = ("request.patient", "request.records", "forget.records")
 """Their values must not get into a row's name."""
+DEFAULT_METRICS = [
+    *("forgetting_score", "accuracy", "weighted_f1", "marker_success", "class_recall"),
+    *("forget_accuracy", "loss_distance", "seconds"),
+]
 T = TypeVar("T")
 Some = Annotated[
     list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -109,13 +113,15 @@ def read_grid(
         if not any(key == name or key.endswith(f", {name}") for name in names):
             raise unknown("published row", key, sorted(names))
     published = {
-        name: {k.replace("-", "_"): v for k, v in dotted(row).items()}
+        name: {metric_name(k): v for k, v in dotted(row).items()}
         for name, row in file.published.items()
     }
-    metrics = [name.lower().replace("-", "_") for name in file.metrics]
+    metrics = list(dict.fromkeys(map(metric_name, file.metrics)))
     if strays := [name for name in metrics if name not in METRICS]:
         raise unknown("metric", strays[0], METRICS)
-    return Grid(path.stem, file.title or path.stem, file.mode, cells, metrics or USUAL, published)
+    return Grid(
+        path.stem, file.title or path.stem, file.mode, cells, metrics or DEFAULT_METRICS, published
+    )
 
 
 def _trials_of(scenario: str, seed: str, file: GridFile, path: Path) -> list[Trial]:

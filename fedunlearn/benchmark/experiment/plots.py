@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedunlearn.benchmark.experiment.grid import Grid
-from fedunlearn.benchmark.experiment.metrics import METRICS
 from fedunlearn.benchmark.experiment.results import Row, Series, metrics_of, origin, sections
+from fedunlearn.evidence.metrics import METRICS
 
 WIDTH = 12
 BASELINES = {"original": "s", "retrain": "*"}

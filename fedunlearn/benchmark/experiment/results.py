@@ -10,6 +10,7 @@ import numpy as np
 
 from fedunlearn.benchmark.experiment.grid import Trial
 from fedunlearn.configuration import dotted
+from fedunlearn.evidence.metrics import RESULT_KEYS
 from fedunlearn.files import write_atomically
 from fedunlearn.schema import Document, Metrics
 
@@ -90,7 +91,10 @@ class Series:
     rows: list[Row]
 
     def values(self, metric: str) -> list[Any]:
-        return [flat[metric] for row in self.rows if metric in (flat := row.flat_figures)]
+        """Return a metric for each seed that has it, from the evaluator or else from the audit."""
+        keys = RESULT_KEYS.get(metric, metric), f"audit.{metric}.candidate"
+        found = ([flat[k] for row in self.rows if k in (flat := row.flat_figures)] for k in keys)
+        return next(filter(None, found), [])
 
     def mean(self, metric: str) -> float:
         return float(np.mean(self.values(metric) or np.nan))

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fedunlearn.benchmark.experiment.grid import Grid
-from fedunlearn.benchmark.experiment.metrics import METRICS
 from fedunlearn.benchmark.experiment.results import Row, Series, metrics_of, origin, sections
+from fedunlearn.evidence.metrics import METRICS
 from fedunlearn.files import spreadsheet, write_atomically
 
 NAMES = ("dataset", "scenario", "name", "method", "seed")
