@@ -1,4 +1,4 @@
-"""`fedunlearn.unlearn` and `fedunlearn.audit`, for a plain `torch.nn.Module`."""
+"""Implements `fedunlearn.unlearn` and `fedunlearn.audit`, for a plain `torch.nn.Module`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ def unlearn(
 ) -> Outcome:
     """Remove the influence of `forget` from a copy of a classifier, and measure the result.
 
-    `unseen` records were never trained on; they are the yardstick for ordinary records. The cost
+    `unseen` records were never trained on; ordinary records are compared with them. The cost
     in accuracy may be `budget` points, on `validation`, or else on `unseen`, or else on `retain`.
     A class is retired only if `gone` names it.
     """
@@ -53,7 +53,7 @@ def unlearn(
         model, forget=forget, retain=retain, unseen=unseen, absent_classes=gone, seed=seed
     )
     if not (task.retain or task.reference):
-        raise BadInput("Give retain or unseen: other records have to hold the model steady.")
+        raise BadInput("Give retain or unseen: the method needs other records to stay accurate.")
     checked = adapter.records("validation", validation) or task.reference or task.retain
     candidate, seconds = task.solved_by(chosen, own)
     findings = task.assessed(candidate)
@@ -63,6 +63,8 @@ def unlearn(
 
 @dataclass(frozen=True)
 class Evidence:
+    """The result of `audit`. docs/api.md describes its fields."""
+
     verdict: Verdict
     reasons: list[str]
     parts: list[Finding]
@@ -92,7 +94,7 @@ def audit(
         original, forget=forget, retain=retain, unseen=unseen, absent_classes=gone, seed=seed
     )
     if not (task.retain or task.reference):
-        raise BadInput("Give retain or unseen: the records have to be held against others.")
+        raise BadInput("Give retain or unseen: the audit needs other records to compare with.")
     models = {"original": adapter.model, "candidate": _alike(adapter, "candidate", candidate)}
     findings, comparison = task.assessed(models["candidate"]), None
     conclusions = findings.conclusions

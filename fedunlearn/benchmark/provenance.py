@@ -1,4 +1,4 @@
-"""Where a figure comes from: the code's commit, and the hardware."""
+"""Records where a figure comes from: the code's commit, and the hardware."""
 
 import os
 import platform
@@ -32,7 +32,7 @@ def processor() -> str:
 
 
 def commit() -> str:
-    """A copy of the code without its history can be told its commit, in FEDUNLEARN_COMMIT."""
+    """Return the code's commit. FEDUNLEARN_COMMIT gives it for a copy without history."""
     root = Path(__file__).parents[2]
     if told := os.environ.get("FEDUNLEARN_COMMIT"):
         return told

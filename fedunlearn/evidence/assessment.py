@@ -1,4 +1,4 @@
-"""The requester measures a candidate on its forget set. It works the same for every method."""
+"""Measures a candidate on the requester's forget set, in the same way for every method."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""Attacks from the literature, each on what a model makes of some records."""
+"""Attacks a model's outputs: membership inference, the difference attack and a linear probe."""
 
 import numpy as np
 from scipy.special import expit, log_expit
@@ -15,7 +15,7 @@ SPLITS = 10
 
 
 def forgetting_score(forget: Outputs, unseen: Outputs, rng: np.random.Generator) -> float:
-    """The thesis's score: how far from chance a classifier on the loss is. Lower is better."""
+    """Return how far from chance a classifier on the loss is (the thesis's score)."""
     size, accuracies = min(len(forget), len(unseen)), []
     sides, asked = np.repeat([1, 0], size), np.tile(np.arange(size) % 2 == 1, 2)
     for _ in range(SPLITS):
@@ -26,20 +26,21 @@ def forgetting_score(forget: Outputs, unseen: Outputs, rng: np.random.Generator)
 
 
 def forgetting_error(forget: Outputs, unseen: Outputs) -> float:
-    """The score's standard error, for a model that shows no difference."""
+    """Return the score's standard error, for a model that shows no difference."""
     return float(0.5 / np.sqrt(2 * min(len(forget), len(unseen))))
 
 
 def loss_distance(forget: Outputs, unseen: Outputs) -> float:
-    """The most that any threshold on the loss beats chance by, on the forgetting score's scale.
+    """Return the most that any threshold on the loss beats chance by.
 
-    The score's own threshold lies near the mean, where two unlike distributions may cross.
+    It is on the forgetting score's scale. That score's own threshold lies near the mean, where two
+    unlike distributions may cross.
     """
     return float(ks_2samp(forget.margins, unseen.margins, method="asymp").statistic / 2)
 
 
 def mia_success_rate(forget: Outputs, members: Outputs, unseen: Outputs) -> float:
-    """The Maverick paper's ASR: the share of forget records that entropy calls members."""
+    """Return the share of forget records that an entropy attack calls members (Maverick's ASR)."""
 
     def entropies(seen: Outputs) -> Floats:
         return np.reshape(entropy(seen.probabilities, axis=1), (-1, 1))
@@ -50,9 +51,10 @@ def mia_success_rate(forget: Outputs, members: Outputs, unseen: Outputs) -> floa
 
 
 def rmia_scores(target: Outputs, shadow: Outputs) -> Floats:
-    """Offline RMIA with one reference model (Zarifzadeh et al., 2024): log Pr(x | model) / Pr(x).
+    """Return log Pr(x | model) / Pr(x): offline RMIA (Zarifzadeh et al., 2024).
 
-    With gamma = 1, RMIA's score is this ratio's rank among unseen records, which an AUC is too.
+    `shadow` is its one reference model. With gamma = 1, RMIA's score is this ratio's rank among
+    unseen records, which an AUC is too.
     """
     marginal = ((1 + OFFLINE_A) * expit(shadow.margins.astype(float)) + 1 - OFFLINE_A) / 2
     scores: Floats = log_expit(target.margins.astype(float)) - np.log(marginal)
@@ -60,7 +62,7 @@ def rmia_scores(target: Outputs, shadow: Outputs) -> Floats:
 
 
 def difference_scores(after: Outputs, before: Outputs) -> Floats:
-    """The difference attack: how far each label's log-odds fell from one model to the next."""
+    """Return how far each label's log-odds fell from one model to the next."""
     return before.margins - after.margins
 
 

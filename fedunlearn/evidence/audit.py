@@ -20,7 +20,7 @@ from fedunlearn.request import MIN_REPORTABLE
 
 @dataclass(frozen=True)
 class SetOutputs:
-    """What one model makes of the requester's sets."""
+    """One model's outputs on the requester's forget, retain and reference sets."""
 
     forget: Outputs
     retain: Outputs
@@ -72,7 +72,7 @@ def audit(
         elif part == "ordinary":
             own = list(_ordinary_tests(triage, by_model, attacked))
         else:
-            # Unseen records are no yardstick for these, but a retrained model is.
+            # These have no unseen records to be compared with, only the retrained model.
             own = [read_test("accuracy", _rates(by_model, rows), two_sided=True)]
         tests[SUBJECTS[part]], found[part] = own, conclude(part, own, found[part])
     metrics = audit_metrics(triage, by_model, rng)
@@ -137,9 +137,9 @@ def loss_aucs(triage: Triage, by_model: ByModel) -> dict[str, Estimate]:
 
 
 def rmia_aucs(triage: Triage, by_model: ByModel) -> dict[str, Estimate]:
-    """Attack each model with the retrained one as RMIA's reference model.
+    """Return each model's RMIA AUC, with the retrained one as the shadow model.
 
-    No model can be its own reference, so the retrained one is attacked only if there is a second.
+    The retrained model is attacked only if a second one can be its shadow model.
     """
     shadows = dict.fromkeys(by_model, "retrained") | {"retrained": "second_seed"}
     return {

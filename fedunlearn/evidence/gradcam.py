@@ -1,4 +1,4 @@
-"""Grad-CAM (Selvaraju et al., 2017): where in an image a model finds its answer."""
+"""Computes Grad-CAM maps (Selvaraju et al., 2017), which show where a model finds its answer."""
 
 import logging
 from collections import Counter
@@ -46,7 +46,7 @@ def _maps(model: Classifier, records: Records) -> Attention | None:
 
 @torch.no_grad()
 def _last_stage_with_a_map(model: Classifier, inputs: Tensor) -> nn.Module | None:
-    """At 28 px the last stage, which Grad-CAM usually takes, has one pixel."""
+    """Find the last stage with a large enough map. At 28 px, the very last has one pixel."""
     calls: Counter[nn.Module] = Counter()
     stages: list[nn.Module] = []
 

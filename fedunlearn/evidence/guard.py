@@ -1,4 +1,4 @@
-"""The server's own check of a candidate, on validation data that no client sees."""
+"""Checks a candidate at the server, on validation data that no client sees."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from fedunlearn.models.weights import Weights
 
 DAMAGE_ALPHA = 0.05
 NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
-UNCHANGED = "The weights were left bit for bit as they were, so no change points at the records."
+UNCHANGED = "The weights are unchanged, so comparing models reveals nothing about the records."
 
 
 def rule(
@@ -109,7 +109,7 @@ def surviving_classes(
     absent_classes: Collection[int],
     erased: Collection[int],
 ) -> list[Finding]:
-    """Test on images that the requester never saw that classes which must be gone are gone."""
+    """Find erased classes that the model still recognises in the server's own images."""
     reasons, others = [], validation[~validation.records.having(absent_classes)]
     for label in erased:
         own = validation[validation.labels == label]
@@ -123,6 +123,6 @@ def surviving_classes(
 
 
 def _is_real(before: Mask, after: Mask) -> bool:
-    """A sign test on the records that changed, so that chance is not taken for damage."""
+    """Test the records that changed with a sign test, so that chance is not taken for damage."""
     lost, gained = int(np.sum(before & ~after)), int(np.sum(after & ~before))
     return binom_sf(lost, lost + gained, 0.5) < DAMAGE_ALPHA

@@ -28,6 +28,8 @@ Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 @dataclass(frozen=True)
 class Outputs:
+    """One model's logits and features on a set of records."""
+
     records: Records
     logits: Floats
     features: Floats

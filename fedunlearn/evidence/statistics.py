@@ -16,19 +16,19 @@ from fedunlearn.request import MIN_REPORTABLE
 
 
 def binom_sf(hits: int, trials: int, probability: float) -> float:
-    """The chance of so many hits, or more."""
+    """Return P(X >= hits) for a binomial X. SciPy's `binom.sf` would take `hits - 1`."""
     return float(bdtrc(hits - 1, trials, probability)) if hits > 0 else 1.0
 
 
 def hypergeom_sf(hits: int, drawn: int, wanted: int, among: int) -> float:
-    """The same when drawing without replacement: Fisher's exact test."""
+    """Return P(X >= hits) when drawing without replacement: Fisher's exact test."""
     more = np.arange(max(hits, drawn + wanted - among), min(drawn, wanted) + 1)
     ways = _log_choices(wanted, more) + _log_choices(among - wanted, drawn - more)
     return float(np.exp(ways - _log_choices(among, np.array(drawn))).sum())
 
 
 def critical_value(alpha: float, degrees: int | None = None) -> float:
-    """Half a two-sided interval, in standard errors: Student's, or else the normal one."""
+    """Return the two-sided critical value: Student's, or without `degrees` the normal one."""
     return float(-ndtri(alpha / 2) if degrees is None else -stdtrit(degrees, alpha / 2))
 
 
@@ -38,6 +38,8 @@ def _log_choices(count: int, chosen: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean with its error terms, so that two models can be compared record by record."""
+
     value: float
     patients: Floats
     """What each patient adds to the error. One patient's records are alike, so they count once."""
@@ -71,7 +73,7 @@ def can_be_judged(records: Records) -> bool:
 def class_placements(
     records: Records, scores: Floats, unseen: Records, unseen_scores: Floats
 ) -> Floats:
-    """For each record, the share of its class's unseen ones below it. The AUC is their mean."""
+    """Return each record's placement among its class's unseen ones. Their mean is the AUC."""
     placed = np.empty(len(records))
     for label in np.unique(records.labels):
         own = records.labels == label

@@ -23,20 +23,20 @@ MIN_ANCHORS = 256
 
 @dataclass(frozen=True)
 class Triage:
-    """A request's records, and those around them, as the original model sees them."""
+    """The original model's outputs on the requester's sets, and each forget record's part."""
 
     forget: Outputs
     retain: Outputs
     reference: Outputs
     original_head: Callable[[Floats], Floats]
     reference_anchors: int
-    """How many reference records make up for a lack of retained ones."""
+    """How many reference records serve as anchors, because retained ones are few."""
     absent_classes: list[int]
     """Classes that no client trains on any more. A retrained model would never give them."""
     of_class: Mask
     of_trigger: Mask
     comparable: Mask
-    """Ordinary forget records that can be held against unseen ones."""
+    """Ordinary forget records that can be compared with unseen ones."""
 
     @property
     def erase(self) -> Mask:
@@ -45,12 +45,12 @@ class Triage:
 
     @property
     def removed_classes(self) -> list[int]:
-        """The classes that go with this request."""
+        """The classes that this request removes."""
         return self.forget.records[self.of_class].classes
 
     @property
     def parts(self) -> dict[Part, Mask]:
-        """The kinds of record that the request has. Each record is in exactly one."""
+        """The records of each part that the request has. Each record is in exactly one."""
         kinds: dict[Part, Mask] = {
             "class": self.of_class,
             "trigger": self.of_trigger,
@@ -100,13 +100,13 @@ class Triage:
 
     @property
     def remaining(self) -> Records:
-        """Images such as the federation goes on training with."""
+        """Images of the classes that the federation still trains on."""
         records = self.others.records
         return records[~records.having(self.absent_classes)]
 
     @property
     def anchors(self) -> Outputs:
-        """What a method may hold the model steady on while it works on ordinary records."""
+        """Images whose outputs a method may keep fixed while it works on ordinary records."""
         reference_anchors = self.reference[: self.reference_anchors]
         return (
             self.retain + reference_anchors[~reference_anchors.records.having(self.removed_classes)]
@@ -114,7 +114,7 @@ class Triage:
 
     @property
     def unseen(self) -> Outputs:
-        """The yardstick for ordinary records. An anchor would be no fair one: it is held still."""
+        """The reference records to compare ordinary ones with. Anchors would bias that."""
         return self.reference[self.reference_anchors :]
 
 

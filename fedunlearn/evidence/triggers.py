@@ -30,19 +30,22 @@ PIXEL_SIDE = 28
 SEPARATION_ALPHA = 1e-4
 MAX_COMPARED = 256
 PIXEL_TOLERANCE = 0.03
-"""How far a pixel may be from the stamp's, as a share of the range of values."""
+"""How far a pixel may be from the patch's, as a share of the range of values."""
 MIN_SHARE, MAX_SHARE_ELSEWHERE = 0.5, 0.05
-MIN_MATCH = 0.8
+MIN_MATCH, MIN_GAIN = 0.8, 0.5
 
 
 @dataclass(frozen=True)
 class Trigger:
-    """It is estimated from the pixels' means and spreads, so it misses a trait that moves about."""
+    """The pixel pattern that sets a group of images apart, which can be put on other images.
+
+    It is estimated from the pixels' means and spreads, so it misses a pattern that moves about.
+    """
 
     mean: Floats
     usual: Floats
     spread: Floats
-    """Pixels that vary unusually little in the group are replaced; elsewhere a host shows."""
+    """Pixels that vary unusually little in the group are replaced; elsewhere the image shows."""
     limits: tuple[float, float]
 
     @classmethod
@@ -54,11 +57,9 @@ class Trigger:
         spread = np.minimum(1, spread / min(1, np.quantile(spread, 0.25)))
         return cls(own.mean(axis=0), rest.mean(axis=0), spread, (low, high))
 
-    def apply(self, clean_images: Records) -> Records:
-        images = clean_images.images
-        return clean_images.with_images(
-            self._as(images, self.mean + (images - self.usual) * self.spread)
-        )
+    def apply(self, clean: Records) -> Records:
+        images = clean.images
+        return clean.with_images(self._as(images, self.mean + (images - self.usual) * self.spread))
 
     def remove(self, records: Records) -> Records:
         images = records.images
@@ -71,14 +72,15 @@ class Trigger:
 @dataclass(frozen=True)
 class Detection:
     distinct: Mask
-    """Records unlike the others of their class. Unseen records are no yardstick for them."""
+    """Records unlike the others of their class. Unseen records cannot be compared with them."""
     learned: Mask
-    """Distinct records whose trait is what makes the model give their label."""
+    """Distinct records whose trigger is what makes the model give their label."""
 
 
 def find_triggers(
     model: Classifier, forget: Outputs, others: Outputs, rng: np.random.Generator
 ) -> Detection:
+    """Find the forget records that differ from their class, and those with a learned trigger."""
     distinct = np.zeros(len(forget), bool)
     for label in np.unique(forget.labels):
         own, peers = forget.labels == label, others[others.labels == label]
@@ -97,7 +99,7 @@ def find_triggers(
             continue
         transfer = _transfer_rate(model, group, others, rng)
         # One patient's images look alike, and so do all classes from one scanner. Neither is a
-        # cause of the label, so there the trait must prove itself fully on other images.
+        # cause of the label, so there the trigger must prove itself fully on other images.
         if len(labels) > 1 or len(np.unique(group.records.patients)) < FOLDS:
             learned[rows] = transfer > FULL_TRANSFER
         else:
@@ -106,9 +108,9 @@ def find_triggers(
     for label in np.unique(forget.labels[~distinct]):
         own = forget.labels == label
         if np.sum(others.labels == label) < MIN_REPORTABLE <= own.sum() and not learned[own].any():
-            clean_images = forget.records[~own].sample(MAX_FITTED, rng)
-            clean_images += others.records[others.labels != label].sample(MAX_FITTED, rng)
-            learned[own] = _carry_a_patch(model, forget.records[own], clean_images, rng)
+            clean = forget.records[~own].sample(MAX_FITTED, rng)
+            clean += others.records[others.labels != label].sample(MAX_FITTED, rng)
+            learned[own] = _carry_a_patch(model, forget.records[own], clean, rng)
     return Detection(distinct | learned, learned)
 
 
@@ -194,43 +196,38 @@ def _neighbours_agree(group: Outputs, others: Outputs) -> bool:
 def _transfer_rate(
     model: Classifier, group: Outputs, others: Outputs, rng: np.random.Generator
 ) -> float:
-    """Put what sets the group apart on other classes' images: what share gets its label?"""
+    """Return the share of other classes' images that get the group's label from its trigger."""
     label = group.labels[0]
-    clean_images = others.records[(others.labels != label) & (others.predictions != label)]
-    if not len(clean_images):
+    clean = others.records[(others.labels != label) & (others.predictions != label)]
+    if not len(clean):
         return 0.0
     trigger = Trigger.between(group.records, others.records[others.labels == label])
-    return float(
-        np.mean(model.predict(trigger.apply(clean_images.sample(MAX_TRIED, rng))) == label)
-    )
+    return float(np.mean(model.predict(trigger.apply(clean.sample(MAX_TRIED, rng))) == label))
 
 
 def _carry_a_patch(
-    model: Classifier, own: Records, clean_images: Records, rng: np.random.Generator
+    model: Classifier, own: Records, clean: Records, rng: np.random.Generator
 ) -> Mask:
-    """Pick the records of one label that carry pixels which bring that label to other classes."""
+    """Find the records of one label with a patch that gives other classes' images that label.
+
+    This serves where the class has no other images, as in a withdrawal without a reference set. It
+    sees only a patch that is opaque, keeps its place, and is on most records of its label.
+    """
     found, label = np.zeros(len(own), bool), own.labels[0]
-    clean_images = clean_images.sample(MAX_COMPARED, rng)
-    if len(clean_images) < MIN_REPORTABLE:
+    clean = clean.sample(MAX_COMPARED, rng)
+    if len(clean) < MIN_REPORTABLE:
         return found
-    sample, others = own.sample(MAX_COMPARED, rng).images, clean_images.images
+    sample, others = own.sample(MAX_COMPARED, rng).images, clean.images
     patch, tolerance = np.median(sample, axis=0), PIXEL_TOLERANCE * float(np.ptp(others))
 
     def has(images: np.ndarray) -> Floats:
         return np.asarray(np.abs(images - patch).max(axis=-1) <= tolerance, np.float32)
 
-    place = (has(sample).mean(axis=0) >= MIN_SHARE) & (
-        has(others).mean(axis=0) <= MAX_SHARE_ELSEWHERE
-    )
-    if not place.any():
+    here, elsewhere = has(sample).mean(axis=0), has(others).mean(axis=0)
+    if not (place := (here >= MIN_SHARE) & (elsewhere <= MAX_SHARE_ELSEWHERE)).any():
         return found
-    patched = clean_images.with_images(
-        np.where(place[..., None], patch, others).astype(others.dtype)
-    )
-    if (
-        np.mean(model.predict(patched) == label) - np.mean(model.predict(clean_images) == label)
-        > MIN_SHARE
-    ):
+    patched = clean.with_images(np.where(place[..., None], patch, others).astype(others.dtype))
+    if np.mean(model.predict(patched) == label) - np.mean(model.predict(clean) == label) > MIN_GAIN:
         for rows in own.slices():
             found[rows] = has(own[rows].images)[:, place].mean(axis=1) >= MIN_MATCH
     return found

@@ -57,13 +57,14 @@ def judge_erasure(
         reason = f"With its original last layer put back, the model again {gives}."
         return Finding(verdict="not-forgotten", reason=reason)
     if binom_sf(round(rate.before * images), images, max(ceiling, confusion)) < ALPHA:
-        reason = f"The model no longer {gives}, as it did before. Traces may remain inside it."
+        reason = f"The model no longer {gives}, but did before. Traces may remain inside it."
         return Finding(verdict="suppressed", reason=reason)
     reason = f"The model did not measurably recognise {SUBJECTS[part]}, before or after."
     return Finding(verdict="inconclusive", reason=reason)
 
 
 def judge_ordinary(figures: Ordinary, records: int) -> Finding:
+    """Judge ordinary records by how well they can be told from unseen ones, in both directions."""
     auc = figures.membership_auc
     if auc and _remains(auc.before, auc.after):
         return Finding(
@@ -79,7 +80,7 @@ def judge_ordinary(figures: Ordinary, records: int) -> Finding:
     if sank or _lost_their_labels(figures, records):
         return Finding(
             verdict="over-forgotten",
-            reason="The ordinary records now do worse than unseen ones, which gives them away.",
+            reason="The ordinary records now do worse than unseen ones, so they can be picked out.",
         )
     if auc is None:
         reason = "The ordinary records are from too few patients to measure their influence."
@@ -96,13 +97,13 @@ def judge_ordinary(figures: Ordinary, records: int) -> Finding:
 def judge_unmatched(records: int) -> Finding:
     return Finding(
         verdict="inconclusive",
-        reason="Some records could not be judged: there are too few unseen images like them.",
+        reason="Some records could not be judged: the reference set has too few similar images.",
         doubt=records >= MIN_REPORTABLE,
     )
 
 
 def capped(finding: Finding, part: Part, records: int) -> Finding:
-    """Take back what a part of under ten records earned. It can still refuse a candidate."""
+    """Make a part of under ten records inconclusive, unless it refuses the candidate."""
     if records >= MIN_REPORTABLE or finding.verdict in (*REFUSED, "inconclusive"):
         return finding
     reason = f"The request has too few records of {SUBJECTS[part]} to show anything about it."
@@ -110,7 +111,7 @@ def capped(finding: Finding, part: Part, records: int) -> Finding:
 
 
 def _remains(before: Interval, after: Interval) -> bool:
-    """An AUC that slips just inside its interval has not gone, so most of the lead must go too."""
+    """Whether the influence remains. Slipping just inside the interval does not count as gone."""
     if is_visible(before):
         return is_visible(after) or after.value - 0.5 > RESIDUE * (before.value - 0.5)
     return is_visible(after) and after.value > before.value + SHIFT
@@ -159,7 +160,7 @@ def conclude(part: Part, tests: Sequence[Test], unaudited: Finding) -> Finding:
         return ", ".join(name for name, found in outcomes.items() if found == outcome)
 
     if failed := named("failed"):
-        reason = f"The model shows more of {subject} than a retrained model does ({failed})."
+        reason = f"The model retains more of {subject} than a retrained model ({failed})."
         return Finding(verdict="not-forgotten", reason=reason)
     if overshot := named("overshot"):
         reason = f"The model does worse on {subject} than a retrained model does ({overshot})."
@@ -174,10 +175,10 @@ def conclude(part: Part, tests: Sequence[Test], unaudited: Finding) -> Finding:
         )
         return Finding(verdict="suppressed", reason=reason)
     if part in ERASED_PARTS and not label_erased:
-        reason = f"For {subject}, the original model gives the label about as a retrained one does."
+        reason = f"The audit cannot judge {subject}: retraining hardly changes its label rate."
         return Finding(verdict="inconclusive", reason=reason)
     if passed := named("passed"):
-        reason = f"The model shows no more of {subject} than a retrained model does ({passed})."
+        reason = f"The model retains no more of {subject} than a retrained model ({passed})."
         return Finding(verdict="forgotten", reason=reason)
     reason = f"For {subject}, no test can tell the original model from a retrained one."
     return Finding(verdict="inconclusive", reason=reason)

@@ -1,4 +1,4 @@
-"""The ways to forget, one a file. This registry imports none of them, so `--help` stays quick.
+"""Lists the unlearning methods, one a file. It imports none of them, so `--help` stays quick.
 
 A method's file has a frozen `Settings` class. One that works on records alone also has
 `unlearn(model, task, settings, rng)`; any other has a file of its name in `strategies/`.
@@ -92,7 +92,7 @@ def methods() -> dict[str, Method]:
 
 
 def find_method(name: str, *, on_records: bool = False) -> Method:
-    """`on_records` refuses a method that needs a federation."""
+    """Return the method of this name. `on_records` refuses one that needs a federation."""
     choices = {n: m for n, m in methods().items() if m.works_on_records or not on_records}
     if name in methods() and name not in choices:
         raise BadInput(f"{name} needs a federation; choose from {', '.join(choices)}.")

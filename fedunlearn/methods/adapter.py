@@ -1,4 +1,4 @@
-"""Takes a user's own module and data as they are, and hands a module back."""
+"""Converts a user's own module and data to a `Task`, and the result back to a module."""
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -199,7 +199,7 @@ def _pair(batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def _as_images(inputs: Tensor) -> np.ndarray:
-    """Records are channels-last. Any input that is no image passes as one row of pixels."""
+    """Convert inputs to channels-last images. Any other input becomes one row of pixels."""
     if inputs.ndim == 4:
         return inputs.permute(0, 2, 3, 1).numpy()
     return inputs.reshape(len(inputs), 1, inputs.shape[1:].numel(), 1).numpy()
@@ -217,6 +217,8 @@ class _Reshaping(nn.Module):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of `unlearn`. docs/api.md describes its fields."""
+
     verdict: Verdict
     reasons: list[str]
     parts: list[Finding]
@@ -252,6 +254,7 @@ def guarded(
     limit: Guard,
     seconds: float,
 ) -> Outcome:
+    """Run the guard on a candidate, and return the outcome for the user."""
     before, after = (
         compute_outputs(adapter.model, validation),
         compute_outputs(candidate, validation),

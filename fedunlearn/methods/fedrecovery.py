@@ -44,7 +44,7 @@ def recover(
     settings: Settings,
     rng: np.random.Generator,
 ) -> Weights:
-    """BatchNorm's statistics are left alone: noise could make a variance negative."""
+    """Subtract the correction and add noise, but not to BatchNorm's variances or means."""
     vector = parameter_vector(weights) - settings.scale * correction(rounds, client)
     noise = settings.noise * rng.standard_normal(len(vector), np.float32)
     return with_parameters(weights, vector + noise)

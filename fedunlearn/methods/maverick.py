@@ -46,7 +46,7 @@ MAX_POOLED = 2048
 MAX_CHECKED = 256
 MAX_ERASED = 1024
 CLASS_AIM, TRIGGER_AIM = -4.0, -8.0
-"""The label's log-odds that a step aims for. Later rounds undo part of a trait's fall."""
+"""The label's log-odds that a step aims for. Later rounds undo part of a trigger's fall."""
 Change = Literal["masking", "stand-ins", "refresh", "anchors", "covariance", "closing", "sorting"]
 
 
@@ -75,7 +75,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
         return
     ordinary = triage.forget.records[~triage.erase]
     if len(triage.others) < 2 and triage.erase.any():
-        raise ValueError("too few images remain to anchor the model on")
+        raise ValueError("it needs at least two retained or reference images")
     protected = triage.anchors.records + ordinary.sample(MAX_POOLED, rng)
     protected = (protected or triage.others.records).sample(MAX_PROTECTED, rng)
     if settings.without == "covariance":
@@ -110,9 +110,8 @@ def _erase(
         )
     sigma = calibrate_sigma(original, anchors, rng) if settings.sigma is None else settings.sigma
     scale = max(float(anchors.features.var(axis=0).sum()), 1e-12)
-    # A trait needs a margin against later rounds. A class has one: its output is closed.
+    # A trigger needs a margin against later rounds. A class has one: its output is closed.
     threshold, aim = (-1.0, TRIGGER_AIM) if triage.of_trigger.any() else (0.0, CLASS_AIM)
-    masks, anchored, pulls = (without != part for part in ("masking", "anchors", "stand-ins"))
     steps_on_target = 0
     for step in range(settings.most_steps):
         rows = rng.permutation(len(worked))[: settings.batch_size]
@@ -127,16 +126,22 @@ def _erase(
         may_stop = step >= settings.least_steps and odds.max() < threshold
         if may_stop and _is_erased(model, seen.records[:MAX_CHECKED], threshold):
             return
-        wanted, target = noisy_targets(
-            original, targets, banned & masks, sigma, settings.draws, rng
-        )
+        if without == "masking":
+            banned = torch.zeros_like(banned)
+        wanted, target = noisy_targets(original, targets, banned, sigma, settings.draws, rng)
         before = model.tensor(kept.logits).float()
         before[:, triage.removed_classes] = -torch.inf
         gaps = (features - torch.cat([wanted, model.tensor(kept.features)])).square().sum(dim=1)
-        apart = pulls * gaps[: len(x)].mean() + anchored * gaps[len(x) :].mean()
-        moved = anchored * divergence(logits[len(x) :], before.softmax(dim=1))
+        apart, moved, margin = torch.zeros(3, device=gaps.device)
+        if without != "stand-ins":
+            apart = gaps[: len(x)].mean()
+        if without != "anchors":
+            apart = apart + gaps[len(x) :].mean()
+            moved = divergence(logits[len(x) :], before.softmax(dim=1))
+        if without != "masking":
+            margin = functional.softplus(odds - aim).mean()
         loss = (
-            masks * functional.softplus(odds - aim).mean()
+            margin
             + settings.target_weight * divergence(logits[: len(x)], target)
             + settings.feature_weight * apart / scale
             + settings.anchor_weight * moved
@@ -147,6 +152,6 @@ def _erase(
 
 
 def _is_erased(model: Classifier, records: Records, threshold: float) -> bool:
-    """An unsure model can still give a label whose odds are below even, so both are looked at."""
+    """Whether the records have low odds and are misclassified; an unsure model needs both tests."""
     seen = compute_outputs(model, records)
     return bool(np.mean(seen.margins > threshold) < 0.005 and seen.correct.mean() < 0.05)

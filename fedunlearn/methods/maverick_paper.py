@@ -51,7 +51,7 @@ def sensitivity(
     perturbed: Callable[[Tensor], Tensor] | None = None,
     lipschitz: bool = True,
 ) -> Tensor:
-    """Eq. 4, averaged over a batch: the mean of |f(x) - f(x + delta)| / |delta| over the draws."""
+    """Return a batch's mean of |f(x) - f(x + delta)| / |delta| over the draws (Eq. 4)."""
     clean, ratios = f(x), []
     for delta in deltas:
         change = (clean - (perturbed or f)(x + delta)).norm(dim=1)
@@ -74,7 +74,7 @@ def unlearn(model: Classifier, task: Task, settings: Settings, rng: np.random.Ge
 
 
 def _noise(shape: torch.Size, settings: Settings, rng: np.random.Generator) -> np.ndarray:
-    """Eq. 3, in the units of the normalised input."""
+    """Draw Eq. 3's noise, in the units of the normalised input."""
     sigma = settings.sigma_min + rng.random() * (settings.sigma_max - settings.sigma_min)
     noise = settings.mean + sigma * rng.standard_normal(tuple(shape), np.float32)
     if region := settings.region:

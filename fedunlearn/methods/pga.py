@@ -61,7 +61,7 @@ def project(parameters: list[nn.Parameter], centre: list[Tensor], radius: float)
 def _move_to_the_others_mean(
     model: Classifier, task: Task, rng: np.random.Generator
 ) -> list[Tensor]:
-    """With N clients, the others' mean is (N x global - local) / (N - 1)."""
+    """Move the model to the other N - 1 clients' mean: (N x global - local) / (N - 1)."""
     past, local = task.past, model.copy()
     if past and past.clients > 1:
         records = task.forget + task.retain

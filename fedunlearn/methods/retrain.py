@@ -1,7 +1,7 @@
-"""FedAvg from the federation's first weights, without everything ever excluded."""
+"""Trains again from the federation's first weights, without everything ever excluded."""
 
 from fedunlearn.configuration import Section
 
 
 class Settings(Section):
-    """None: retraining is exact because it uses the federation's own settings."""
+    """Has no keys: retraining is exact because it uses the federation's own settings."""

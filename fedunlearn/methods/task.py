@@ -1,4 +1,4 @@
-"""What a method is given, wherever it runs: at a requester, on pooled data, or from the API."""
+"""Defines a method's input, wherever it runs: at a requester, on pooled data, or from the API."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -42,7 +42,7 @@ class Task:
 
     @cached_property
     def triage(self) -> Triage:
-        """The original model's view of the records, and which of them must lose their label."""
+        """The request's records, sorted into parts with the original model."""
         return triage_request(
             self.original,
             forget=self.forget,

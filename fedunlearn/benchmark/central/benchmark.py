@@ -45,6 +45,8 @@ class TrainedModel:
 
 @dataclass(frozen=True)
 class Trainer:
+    """Trains a model, or loads it from the cache or from the user's file."""
+
     settings: Central
     model_spec: ModelSpec
     classes: list[str]
@@ -60,7 +62,7 @@ class Trainer:
         return TrainedModel(self._load(Path(file)), 0.0, Path(file))
 
     def fitted(self, name: str, records: Records) -> TrainedModel:
-        """The cache knows a model by its records, and by all that decides its training."""
+        """Return a model trained on the records, cached by them and by all training settings."""
         recipe = [
             records.digest(),
             self.model_spec.model_dump(),
@@ -116,7 +118,7 @@ class Trainer:
 
 
 class CentralBenchmark:
-    """Making one checks the model and any files of weights. Training waits until it is needed."""
+    """Applies and scores methods on one data set. Its two models are trained on first use."""
 
     def __init__(self, splits: Splits, settings: Central, cache: Path, report: Reporter) -> None:
         self.splits = splits
@@ -161,9 +163,9 @@ class CentralBenchmark:
         return task.solved_by(method, settings)
 
     def figures(self, model: Classifier, seconds: float) -> Metrics:
-        """Figures on the test split, and under `validation` those to choose settings by.
+        """Score a model on the test split, and under `validation` on the validation split.
 
-        A model whose outputs are not finite has none.
+        A model whose outputs are not finite gets no scores.
         """
         splits = self.splits
         forget, validation, test = seen = [

@@ -1,4 +1,4 @@
-"""What `fedunlearn central` does, from the checks to the files."""
+"""Runs `fedunlearn central`, from checking its input to writing its files."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,13 +20,13 @@ from fedunlearn.schema import Metrics
 from fedunlearn.store.lock import check_own, locked
 
 RESULTS = "results.json"
-WITHHELD = "The pictures of neighbours would copy your images; --images draws them."
+WITHHELD = "The nearest neighbours were not drawn, as that copies your images; use --images."
 
 
 def run_central(
     directory: Path, names: Sequence[str], given: Overrides, report: Reporter, *, images: bool
 ) -> dict[str, Any]:
-    """Everything is checked before anything is written or trained."""
+    """Apply and score each method. Everything is checked before anything is written or trained."""
     # The gold model is in every table, so naming `retrain` adds nothing.
     methods = [find_method(name, on_records=True) for name in names if name != "retrain"]
     own, given = split_off(given, PREFIX, *(f"{method.name}." for method in methods))
@@ -57,7 +57,7 @@ def run_central(
 def _method_settings(
     methods: Sequence[Method], given: Overrides
 ) -> Iterator[tuple[Method, Section]]:
-    """`method.KEY` goes to each method that has the key, and `NAME.KEY` to that one alone."""
+    """Give `method.KEY` to each method that has the key, and `NAME.KEY` to that one alone."""
     known = {method: set(keys(method.module.Settings, PREFIX)) for method in methods}
     shared, _ = split_off(given, PREFIX)
     strays = shared.keys() - set().union(*known.values())

@@ -1,4 +1,4 @@
-"""Pages that show each forget image beside its nearest retained ones (the thesis's appendix)."""
+"""Draws each forget image beside its nearest retained ones, as the thesis's appendix does."""
 
 import shutil
 from pathlib import Path

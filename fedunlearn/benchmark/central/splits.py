@@ -1,4 +1,4 @@
-"""The four sets of the thesis's Section 4.1, and the file that keeps them for reuse."""
+"""Draws, checks and stores the forget, retain, validation and test sets (thesis, Section 4.1)."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What the cells of an experiment share: the cache's folder, and data that is read only once."""
+"""Caches what the cells of an experiment share: data sets, candidates and retrained models."""
 
 import hashlib
 import json

@@ -24,7 +24,7 @@ GRADCAM_SAMPLES = 32
 
 
 class Evaluator:
-    """A class that goes with the request is left out of every model's accuracy."""
+    """Scores every model of one request, without the classes that the request removes."""
 
     def __init__(self, federation: Federation, request: Request, split: Split, runtime: Runtime):
         state, seed = federation.state, federation.state.settings.seed

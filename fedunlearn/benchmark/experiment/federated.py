@@ -37,7 +37,7 @@ from fedunlearn.store.site import unknown_ids
 
 
 class RequestSettings(Section):
-    """The flags of `forget`, and two more that need no file."""
+    """A scenario's request: the flags of `forget`, and two more that need no file."""
 
     client: str = "client-0"
     records: Location | None = None
@@ -54,7 +54,7 @@ class RequestSettings(Section):
         return self
 
     def check(self, dataset: Dataset, settings: Settings) -> None:
-        """Refuse what can be known to be wrong before the data is dealt."""
+        """Refuse a request that the data set cannot satisfy, before the data is partitioned."""
         client_name(self.client, assign_clients(dataset.part("train"), settings)[0])
         if self.label is not None:
             class_index(self.label, dataset.classes)
@@ -119,7 +119,7 @@ class FederatedBackend:
 
     @classmethod
     def run(cls, runs: Sequence[Run[Self]]) -> Iterator[tuple[Row, Metrics]]:
-        """One Flower run does it all. Measuring comes after it, so that it disturbs no timing."""
+        """Train and unlearn in one Flower run, and measure afterwards, which disturbs no timing."""
         first = runs[0].backend
         directory, settings = first._cache / "federations" / first.model, first._settings
         with (
@@ -151,7 +151,7 @@ class FederatedBackend:
         return Plan.checked(trial.method, trial.given, guard, audit=trial.audit, dry_run=True)
 
     def _candidate(self, row: Row) -> Path:
-        """Its receipt lies beside it, until both are measured."""
+        """Return the file of a run's candidate. Its receipt lies beside it until it is measured."""
         return (self._cache / "candidates" / f"{row.key}.safetensors").resolve()
 
     def _step(self, run: Run[Self], request: Request, federation: Federation) -> Forget:

@@ -90,7 +90,7 @@ class Grid:
 def read_grid(
     path: Path, overrides: Overrides, *, seeds: Sequence[int] = (), datasets: Sequence[str] = ()
 ) -> Grid:
-    """All but `path` come from the command line, and win over the file."""
+    """Read a grid from its file. The other arguments, from the command line, override it."""
     file = _validated(path)
     datasets = [overrides["dataset"]] if "dataset" in overrides else datasets or file.datasets
     seeds = [overrides["seed"]] if "seed" in overrides else seeds or file.seeds
@@ -158,7 +158,7 @@ def _trials(entry: MethodEntry) -> Iterator[Trial]:
 
 
 def _sweep(given: Overrides) -> Iterator[tuple[str, Overrides]]:
-    """A list stands for each of its values. Yield every combination, with words that name it."""
+    """Yield every combination of the listed values, with words that name it."""
     lists = {key: values for key, values in given.items() if isinstance(values, list)}
     if empty := [key for key, values in lists.items() if not values]:
         raise BadInput(f"The list of values for {empty[0]} is empty.")

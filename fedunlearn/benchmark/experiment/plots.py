@@ -1,4 +1,4 @@
-"""An experiment's figures: every metric for every method, Grad-CAM, and TF against SF."""
+"""Plots an experiment: every metric for every method, Grad-CAM, and TF against SF."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -55,7 +55,7 @@ def _bars(lines: Sequence[Series], metrics: Sequence[str]) -> Figure:
 
 
 def _gradcam(lines: Sequence[Series]) -> Figure:
-    """Maps are averaged over images and seeds, so the figure shows nobody's image."""
+    """Plot Grad-CAM maps, averaged over images and seeds so that nobody's image shows."""
     figure = Figure(figsize=(WIDTH, 1.4 + WIDTH / max(4, len(lines))), layout="constrained")
     for axes, line in zip(figure.subplots(1, len(lines), squeeze=False)[0], lines, strict=True):
         mean = np.mean(line.values("attention"), axis=0)
@@ -80,7 +80,7 @@ def _trade_off(lines: Sequence[Series]) -> Figure:
 
 
 def _curves(axes: Axes, lines: Sequence[Series], split: str, title: str) -> None:
-    """One curve for each TF, through its values of SF."""
+    """Draw one curve for each TF, through its values of SF."""
     curves: dict[str, list[tuple[float, float, float]]] = {}
     for line in lines:
         point = line.mean(f"{split}forgetting_score"), line.mean(f"{split}f1")

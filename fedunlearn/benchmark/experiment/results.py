@@ -34,19 +34,19 @@ class Row(Document):
 
     @property
     def flat_figures(self) -> Metrics:
-        """Nested ones get names such as `validation.f1`."""
+        """The figures, with nested ones under names such as `validation.f1`."""
         return {key.replace("-", "_"): value for key, value in dotted(self.figures).items()}
 
 
 class Backend(Protocol):
-    """Where a cell's trials run. Making one checks the cell and trains nothing."""
+    """Runs a cell's trials. Making one checks the cell and trains nothing."""
 
     settings: dict[str, Any]
     """Every setting that decides the model and the request."""
     data: str
     """A digest of the records and files that those settings name."""
     model: str
-    """Stations that agree in this share their trained model, and run together."""
+    """Backends that agree in this share their trained model, and run together."""
 
     def resolved(self, trial: Trial) -> dict[str, Any]:
         """Check a trial, and return its settings with their defaults."""
@@ -68,7 +68,7 @@ class Run(Generic[S]):
 
 
 def finished_rows(directory: Path) -> Iterator[Row]:
-    """Experiments in one directory share their rows, as they share their models."""
+    """Yield the rows of every experiment in a directory, since they share their models."""
     for file in sorted([*directory.glob("*.json"), *directory.glob("cache/rows/*.json")]):
         try:
             yield from (Row(**row) for row in json.loads(file.read_bytes())["rows"])

@@ -27,7 +27,7 @@ from fedunlearn.store.lock import locked
 
 
 def run_grid(grid: Grid, directory: Path, report: Reporter) -> list[Path]:
-    """Check every cell and trial first, so that no mistake shows only after hours of training."""
+    """Run the missing rows, and write the results. Every trial is checked before any training."""
     if directory.is_file():
         raise BadInput(f"{directory} is a file; --out needs a directory.")
     cache = Cache(directory / "cache")

@@ -1,4 +1,4 @@
-"""An experiment's results as a CSV file of runs, and a Markdown table of means."""
+"""Writes an experiment's results as a CSV file of runs, and a Markdown table of means."""
 
 import json
 import re

@@ -103,7 +103,7 @@ def fewest_to_move(placements: Floats, excess: float) -> Mask:
 
 
 def _excess(auc: Interval, matched: Interval) -> float:
-    """How far the AUC should fall."""
+    """Return how far the AUC should fall."""
     lead, error = auc.value - 0.5, (auc.value - auc.low) / critical_value(ALPHA)
     # Records that are easier than the retained ones would lead in a retrained model too.
     return lead - float(np.clip(matched.value - 0.5, -error / 2, min(error, lead / 3)))

@@ -24,15 +24,15 @@ SIGMAS = (0.5, 0.25, 0.1, 0.05)
 class Counterfactuals:
     images: Records
     triggers: dict[int, Trigger]
-    """The traits that could be lifted from their records, by their labels."""
+    """The triggers that could be removed from their records, by their labels."""
 
     def paired(
-        self, batch: Records, rows: Integers, clean_images: Records, rng: np.random.Generator
+        self, batch: Records, rows: Integers, clean: Records, rng: np.random.Generator
     ) -> tuple[Records, Records]:
-        """Return these rows and their stand-ins, and after them hosts with and without a trait."""
+        """Return a batch and its counterfactuals, then clean images with and without triggers."""
         targets = self.images[rows]
         for label, trigger in self.triggers.items():
-            clean = clean_images.sample(len(batch) // len(self.triggers) or 1, rng)
+            clean = clean.sample(len(batch) // len(self.triggers) or 1, rng)
             batch += replace(trigger.apply(clean), labels=np.full(len(clean), label))
             targets += clean
         return batch, targets
@@ -41,21 +41,19 @@ class Counterfactuals:
 def make_counterfactuals(
     model: Classifier,
     records: Outputs,
-    clean_images: Outputs,
+    clean: Outputs,
     absent_classes: list[int],
     rng: np.random.Generator,
 ) -> Counterfactuals:
-    """That is the record without its trait, or else a look-alike among the `clean_images`."""
+    """Give each record its image without the trigger, or else a similar clean image."""
     images, triggers = (
-        np.array(
-            clean_images.records[_neighbours(records, clean_images, absent_classes, rng)].images
-        ),
+        np.array(clean.records[_neighbours(records, clean, absent_classes, rng)].images),
         {},
     )
     for label in sorted(set(records.records.classes) - set(absent_classes)):
         group = records.records[records.labels == label]
-        trigger = Trigger.between(group, clean_images.records)
-        predictions = model.predict(trigger.apply(clean_images.records.sample(MAX_TRIED, rng)))
+        trigger = Trigger.between(group, clean.records)
+        predictions = model.predict(trigger.apply(clean.records.sample(MAX_TRIED, rng)))
         if np.mean(predictions == label) > MIN_TRANSFER:
             images[records.labels == label] = trigger.remove(group).images
             triggers[label] = trigger
@@ -63,16 +61,14 @@ def make_counterfactuals(
 
 
 def _neighbours(
-    records: Outputs, clean_images: Outputs, absent_classes: list[int], rng: np.random.Generator
+    records: Outputs, clean: Outputs, absent_classes: list[int], rng: np.random.Generator
 ) -> Integers:
-    """Draw among the nearest hosts that get the record's second answer, if any do."""
+    """Draw among the nearest clean images that get the record's second answer, if any do."""
     logits = records.logits.copy()
     logits[np.arange(len(records)), records.labels] = logits[:, absent_classes] = -np.inf
-    distances = torch.cdist(
-        torch.tensor(records.features), torch.tensor(clean_images.features)
-    ).numpy()
-    distances += distances.max() * (logits.argmax(axis=1)[:, None] != clean_images.predictions)
-    ranks = rng.integers(min(NEIGHBOURS, len(clean_images)), size=len(records))
+    distances = torch.cdist(torch.tensor(records.features), torch.tensor(clean.features)).numpy()
+    distances += distances.max() * (logits.argmax(axis=1)[:, None] != clean.predictions)
+    ranks = rng.integers(min(NEIGHBOURS, len(clean)), size=len(records))
     rows: Integers = distances.argsort(axis=1)[np.arange(len(records)), ranks]
     return rows
 
@@ -90,7 +86,7 @@ def calibrate_sigma(model: Classifier, anchors: Outputs, rng: np.random.Generato
 
 
 def _perturbed(model: Classifier, x: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
-    """Sigma is in units of the inputs' own spread, whatever their scale."""
+    """Add Gaussian noise. Sigma is in units of the inputs' own spread, whatever their scale."""
     return x + sigma * x.std() * model.tensor(rng.standard_normal(tuple(x.shape), np.float32))
 
 

@@ -1,4 +1,4 @@
-"""What the thesis's gradient baselines share: SGD, its settings, and an epoch of cross-entropy."""
+"""Runs SGD on the cross-entropy, for the thesis's gradient baselines."""
 
 from collections.abc import Iterable
 

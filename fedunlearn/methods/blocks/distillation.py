@@ -76,7 +76,7 @@ class Distillation(Section):
 def teacher_of(
     model: Classifier, records: Records, task: Task, known: Tensor | None = None
 ) -> Teacher:
-    """Its outputs are computed once, or are `known`, unless augmentation changes them."""
+    """Make a teacher of a model. Without augmentation, its logits are computed once or `known`."""
     if task.augment:
         return torch.no_grad()(lambda _, inputs: model(inputs))
     logits = model.logits(records) if known is None else known
@@ -84,7 +84,7 @@ def teacher_of(
 
 
 def distillation_loss(student: Tensor, teachers: Tensor, temperature: float) -> Tensor:
-    """The loss of Section 2.1.1: KL(teacher || student), with each record's own teacher."""
+    """Return KL(teacher || student), with each record's own teacher (thesis, Section 2.1.1)."""
     return divergence(student / temperature, (teachers / temperature).softmax(dim=1))
 
 
@@ -94,6 +94,8 @@ def adam_steps(model: Classifier, lr: float) -> Step:
 
 @dataclass(frozen=True)
 class Distiller:
+    """Trains a student on two teachers: one for retained records, one for the forget set."""
+
     student: Classifier
     task: Task
     retain: Records
@@ -102,7 +104,7 @@ class Distiller:
     settings: Distillation
     step: Step
     refreshed: Callable[[Tensor, Tensor], Tensor] | None = None
-    """The student after a BatchNorm refresh, if that must learn the forget set's lesson too."""
+    """The student after a BatchNorm refresh, if that must follow the forget set's teacher too."""
 
     def train(self, batches: Iterable[Batch], rng: np.random.Generator) -> None:
         temperature = self.settings.temperature

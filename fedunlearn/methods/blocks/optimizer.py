@@ -26,7 +26,7 @@ class PreconditionedOptimizer:
     def __init__(
         self, model: Classifier, layers: Sequence[Layer], protected: Records, damping: float
     ) -> None:
-        """With no images to protect, steps follow the plain gradient."""
+        """Estimate the preconditioner. With no images to protect, steps follow the gradient."""
         self.layers = layers
         self.weights: list[Tensor] = [layer.weight for layer in layers]
         dtype = torch.bfloat16 if model.hardware.bfloat16 else torch.float32
@@ -60,7 +60,7 @@ class PreconditionedOptimizer:
 def preconditioned(
     model: Classifier, protected: Records, *, lasting: bool = False
 ) -> Iterator[PreconditionedOptimizer]:
-    """Edit the later half of the layers, without the head. BatchNorm stays frozen.
+    """Optimize the later half of the layers, without the head. BatchNorm stays frozen.
 
     Early layers serve every image alike, so changing them costs accuracy. A change to the head
     alone would hide an answer and leave the features that gave it.
@@ -80,7 +80,7 @@ def preconditioned(
 
 @torch.no_grad()
 def close_outputs(model: Classifier, labels: list[int]) -> None:
-    """A class that nobody trains on ends up with a dead output; later rounds must not revive it."""
+    """Switch these classes' logits off, as retraining would, so that no round revives them."""
     for label in labels:
         # A single logit speaks for class 1, and against class 0.
         row, sign = (0, 2 * label - 1) if model.has_single_logit else (label, 1)
