@@ -1,99 +1,130 @@
-"""The figures that an audit gives for each model on the requester's records."""
+"""Names every metric, and computes those of a classifier. `attacks` computes the others.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Self
+docs/evidence.md and docs/experiments.md define them. Nothing here imports scikit-learn, which would
+add two seconds to every request.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedunlearn.data.records import Floats, Mask
-from fedunlearn.evidence import attacks
-from fedunlearn.evidence.estimate import Estimate
-from fedunlearn.evidence.membership import auc_estimate, can_be_judged
-from fedunlearn.evidence.observation import Observed, observe
-from fedunlearn.evidence.survey import Survey
-from fedunlearn.models.classifier import Classifier
-from fedunlearn.request import MIN_REPORTABLE
+from fedunlearn.data.records import Floats, Integers, Mask
+from fedunlearn.schema import Metrics
+
+TEST_METRICS = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "weighted_f1": "F1",
+    "auc": "AUC",
+    "majority_share": "Majority share",
+    "marker_success": "Marker success",
+    "marked_accuracy": "True label if marked",
+}
+"""An audit stores these with the prefix `test_`."""
+METRICS = {
+    "forget_accuracy": "Forget accuracy",
+    "retain_accuracy": "Retain accuracy",
+    "fidelity": "Fidelity",
+    "forgetting_score": "Forgetting score",
+    "loss_distance": "Loss distance",
+    "mia_success_rate": "MIA success rate",
+    "membership_auc": "Membership AUC",
+    "rmia_auc": "RMIA AUC",
+    "difference_attack_auc": "Difference attack AUC",
+    **TEST_METRICS,
+    "prediction_agreement": "Agreement with the retrained model",
+    "class_recall": "Class recall",
+    "original_head": "With original head",
+    "probe": "Linear probe",
+    "refreshed": "After a refresh",
+    "seconds": "Seconds",
+    "attention": "Grad-CAM",
+}
+RESULT_KEYS = {
+    "weighted_f1": "f1",
+    "mia_success_rate": "mia_rate",
+    "difference_attack_auc": "difference_auc",
+}
+"""The metrics that results files store under another key."""
+
+
+def metric_name(text: str) -> str:
+    """Return the name that `METRICS` has for one from a grid, a results file or a receipt."""
+    name = text.lower().replace("-", "_")
+    if name.removeprefix("test_") in TEST_METRICS:
+        return name.removeprefix("test_")
+    return {key: metric for metric, key in RESULT_KEYS.items()}.get(name, name)
+
+
+def with_result_keys(figures: Metrics) -> Metrics:
+    return {RESULT_KEYS.get(name, name): value for name, value in figures.items()}
+
+
+def audit_titles() -> dict[str, str]:
+    """Return each metric's title, by its key in an audit."""
+    return dict(
+        (f"test_{name}", f"{title}, on the test split") if name in TEST_METRICS else (name, title)
+        for name, title in METRICS.items()
+    )
 
 
 @dataclass(frozen=True)
-class View:
-    """What one model makes of the requester's sets."""
+class ClassificationMetrics:
+    """A classifier's metrics. One that the records do not define is `None`."""
 
-    forget: Observed
-    retain: Observed
-    reference: Observed
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    weighted_f1: float | None = None
+    auc: float | None = None
+    """The mean one-vs-rest AUC of the classes that occur. It needs two of them."""
+    majority_share: float | None = None
+    """The commonest class's share: the accuracy of a model that always predicts it."""
+    recall: dict[int, float] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, model: Classifier, survey: Survey) -> Self:
-        sets = survey.forget, survey.retain, survey.reference
-        return cls(*(observe(model, seen.records) for seen in sets))
-
-
-def loss_aucs(survey: Survey, views: Mapping[str, View]) -> dict[str, Estimate]:
-    return {
-        name: _auc(survey, survey.comparable, view, view, lambda seen, _: seen.margins)
-        for name, view in views.items()
-    }
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, float)}
 
 
-def rmia_aucs(survey: Survey, views: Mapping[str, View]) -> dict[str, Estimate]:
-    """Attack each model with the retrained one as RMIA's reference model.
+def classification_metrics(
+    labels: Integers, probabilities: Floats, absent_classes: Collection[int] = ()
+) -> ClassificationMetrics:
+    """Score a model's probabilities, without the records of the absent classes.
 
-    No model can be its own reference, so the retrained one is attacked only if there is a second.
+    Predicting an absent class for another record is still an error.
     """
-    references = dict.fromkeys(views, "retrained") | {"retrained": "second_seed"}
-    return {
-        name: _auc(survey, survey.comparable, view, views[references[name]], attacks.rmia_scores)
-        for name, view in views.items()
-        if references[name] in views
-    }
+    rows = ~np.isin(labels, list(absent_classes))
+    labels, probabilities = labels[rows], probabilities[rows]
+    if not len(labels):
+        return ClassificationMetrics()
+    predictions = probabilities.argmax(axis=1)
+    correct = predictions == labels
+    hits, support, predicted = (
+        np.bincount(values, minlength=probabilities.shape[1])
+        for values in (labels[correct], labels, predictions)
+    )
+    recall, auc = class_recall(labels, correct), None
+    if len(recall) > 1 and np.isfinite(probabilities).all():
+        sides = ((probabilities[:, label], labels == label) for label in recall)
+        auc = float(np.mean([placements(p[own], p[~own]).mean() for p, own in sides]))
+    f1 = 2 * hits / np.maximum(1, support + predicted)
+    return ClassificationMetrics(
+        accuracy=float(correct.mean()),
+        balanced_accuracy=float(np.mean(list(recall.values()))),
+        weighted_f1=float(np.average(f1, weights=support)),
+        auc=auc,
+        majority_share=float(support.max() / len(labels)),
+        recall=recall,
+    )
 
 
-def _auc(
-    survey: Survey,
-    rows: Mask,
-    view: View,
-    known: View,
-    score: Callable[[Observed, Observed], Floats],
-) -> Estimate:
-    """Attack one model, with a `score` that may also use another, `known` to the attacker."""
-    own, unseen = view.forget[rows], view.reference[survey.lent :]
-    own_scores = score(own, known.forget[rows])
-    unseen_scores = score(unseen, known.reference[survey.lent :])
-    return auc_estimate(own.records, own_scores, unseen.records, unseen_scores)
+def class_recall(labels: Integers, correct: Mask) -> dict[int, float]:
+    return {int(label): float(correct[labels == label].mean()) for label in np.unique(labels)}
 
 
-def metrics_of(
-    survey: Survey, views: Mapping[str, View], rng: np.random.Generator
-) -> dict[str, dict[str, float]]:
-    """Give each metric that there are enough records for."""
-    rows, unseen = survey.reportable, ~survey.reference.records.having(survey.gone)
-    if not rows.any():
-        return {}
-    measures: dict[str, Callable[[View], float]] = {}
-    measures["forget_accuracy"] = lambda v: v.forget[rows].correct.mean()
-    if unseen.sum() >= MIN_REPORTABLE:
-        measures["forgetting_score"] = lambda v: attacks.forgetting_score(
-            v.forget[rows], v.reference[unseen], rng
-        )
-    if len(survey.retain) >= MIN_REPORTABLE and unseen.any():
-        measures["retain_accuracy"] = lambda v: v.retain.correct.mean()
-        measures["fidelity"] = lambda v: np.mean(v.retain.predictions == survey.retain.predictions)
-        measures["mia_success_rate"] = lambda v: attacks.mia_success_rate(
-            v.forget[rows], v.retain, v.reference[unseen]
-        )
-
-    aucs = {}
-    if can_be_judged(survey.forget.records[survey.comparable]):
-        aucs = {"membership_auc": loss_aucs(survey, views), "rmia_auc": rmia_aucs(survey, views)}
-    matched = rows & survey.forget.records.having(survey.unseen.records.classes)
-    if matched.sum() >= MIN_REPORTABLE:
-        aucs["difference_attack_auc"] = {
-            name: _auc(survey, matched, view, views["original"], attacks.difference_scores)
-            for name, view in views.items()
-        }
-    metrics = {
-        key: {n: float(measure(v)) for n, v in views.items()} for key, measure in measures.items()
-    }
-    return metrics | {key: {n: auc.value for n, auc in row.items()} for key, row in aucs.items()}
+def placements(scores: Floats, others: Floats) -> Floats:
+    """For each score, return the share of `others` below it. Their mean is the AUC."""
+    below, not_above = (np.searchsorted(np.sort(others), scores, s) for s in ("left", "right"))
+    shares: Floats = (below + not_above) / (2 * len(others))  # a tie counts half
+    return shares

@@ -3,10 +3,12 @@
 import numpy as np
 
 from fedunlearn.evidence import attacks
-from fedunlearn.evidence.attention import attention
-from fedunlearn.evidence.membership import auc_estimate, membership_auc
-from fedunlearn.evidence.observation import Observed, frozen_head, observe
-from fedunlearn.federation.evaluation import gradcam_samples, marker_figures, weighted_f1
+from fedunlearn.evidence.gradcam import gradcam
+from fedunlearn.evidence.metrics import classification_metrics, with_result_keys
+from fedunlearn.evidence.outputs import Outputs, compute_outputs, frozen_head
+from fedunlearn.evidence.statistics import auc_estimate, membership_auc
+from fedunlearn.evidence.triage import find_absent_classes
+from fedunlearn.federation.evaluation import gradcam_samples, marker_figures
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.weights import Weights, is_finite
@@ -22,7 +24,7 @@ GRADCAM_SAMPLES = 32
 
 
 class Evaluator:
-    """A class that goes with the request is left out of every model's accuracy."""
+    """Scores every model of one request, without the classes that the request removes."""
 
     def __init__(self, federation: Federation, request: Request, split: Split, runtime: Runtime):
         state, seed = federation.state, federation.state.settings.seed
@@ -33,14 +35,18 @@ class Evaluator:
         self._forget = federation.site(request.client).forget_set(request)
         original = self._model.copy().load(self._original)
         self._original_head = frozen_head(original)
-        self._before = observe(original, self._forget), observe(original, federation.split(split))
+        self._before = (
+            compute_outputs(original, self._forget),
+            compute_outputs(original, federation.split(split)),
+        )
         self._gradcam_samples = gradcam_samples(federation, request, GRADCAM_SAMPLES)
         retired = [] if request.label is None else [request.label]
         kept = [
             site.retained(retired=retired, trial=request if site.name == request.client else None)
             for site in map(federation.site, state.clients)
         ]
-        self._gone = self._forget.classes_not_in([c for part in kept for c in part.classes])
+        taught = [label for part in kept for label in part.classes]
+        self._absent_classes = find_absent_classes(self._forget.classes, taught=taught)
         share, rng = MAX_RETAINED / max(1, sum(map(len, kept))), stream(seed, "retain")
         samples = (part.sample(round(share * len(part)), rng) for part in kept)
         self._retain = sum(samples, self._forget[:0])
@@ -63,16 +69,18 @@ class Evaluator:
 
     def _measured(self, weights: Weights) -> Metrics:
         model, held_out = self._model.load(weights), self._federation.split(self._split)
-        forget, retain, seen = (observe(model, r) for r in (self._forget, self._retain, held_out))
+        forget, retain, seen = (
+            compute_outputs(model, r) for r in (self._forget, self._retain, held_out)
+        )
         if not np.isfinite(seen.logits).all():
             return {"diverged": True}
-        unseen = seen[~held_out.having(self._gone)]
+        unseen = seen[~held_out.having(self._absent_classes)]
         figures: Metrics = {"retain_accuracy": _rate(retain), "forget_accuracy": _rate(forget)}
-        if len(unseen):
-            figures["accuracy"] = _rate(unseen)
-            figures["f1"] = weighted_f1(unseen.labels, unseen.predictions)
+        figures |= classification_metrics(
+            seen.labels, seen.probabilities, self._absent_classes
+        ).scalars
         if len(forget) and len(retain) and len(unseen):
-            figures["mia_rate"] = attacks.mia_success_rate(forget, retain, unseen)
+            figures["mia_success_rate"] = attacks.mia_success_rate(forget, retain, unseen)
         matched = forget.records.having(held_out.classes)
         own = forget[matched]
         if auc := membership_auc(own.records, own.margins, held_out, seen.margins):
@@ -80,22 +88,22 @@ class Evaluator:
         if len(own):
             fall, others = map(attacks.difference_scores, (forget, seen), self._before)
             difference = auc_estimate(own.records, fall[matched], held_out, others)
-            figures["difference_auc"] = difference.value
-        if self._split == "test" and (maps := attention(model, self._gradcam_samples)):
+            figures["difference_attack_auc"] = difference.value
+        if self._split == "test" and (maps := gradcam(model, self._gradcam_samples)):
             figures["attention"] = np.mean(maps.maps, axis=0).round().astype(int).tolist()
-        if len(of_class := seen[held_out.having(self._gone)]):
+        if len(of_class := seen[held_out.having(self._absent_classes)]):
             figures |= self._of_class(model, of_class)
         if self._request.kind != "class":
             figures |= marker_figures(model, self._federation.state, held_out)
-        return figures
+        return with_result_keys(figures)
 
-    def _of_class(self, model: Classifier, seen: Observed) -> Metrics:
+    def _of_class(self, model: Classifier, seen: Outputs) -> Metrics:
         restored = self._original_head(seen.features).argmax(axis=1) == seen.labels
         figures = {"class_recall": _rate(seen), "original_head": float(restored.mean())}
         if len((reference := self._federation.split("reference")).classes) > 1:
-            figures["probe"] = float(attacks.probe(observe(model, reference), seen).mean())
+            figures["probe"] = float(attacks.probe(compute_outputs(model, reference), seen).mean())
         return figures
 
 
-def _rate(seen: Observed) -> float | None:
+def _rate(seen: Outputs) -> float | None:
     return float(seen.correct.mean()) if len(seen) else None

@@ -8,13 +8,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from fedunlearn.benchmark.experiment.metrics import METRICS, USUAL
 from fedunlearn.configuration import Overrides, Section, dotted, keys, read_yaml
 from fedunlearn.errors import BadInput, unknown
+from fedunlearn.evidence.metrics import METRICS, metric_name
 from fedunlearn.methods import PREFIX
 
 PRIVATE = ("request.patient", "request.records", "forget.records")
 """Their values must not get into a row's name."""
+DEFAULT_METRICS = [
+    *("forgetting_score", "accuracy", "weighted_f1", "marker_success", "class_recall"),
+    *("forget_accuracy", "loss_distance", "seconds"),
+]
 T = TypeVar("T")
 Some = Annotated[
     list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -41,7 +45,7 @@ def _entry(value: object) -> object:
     return {"method": value}
 
 
-class File(Section):
+class GridFile(Section):
     title: str | None = None
     mode: Literal["central", "federated"] = "central"
     datasets: Some[str] = Field(["digits"], min_length=1)
@@ -86,7 +90,7 @@ class Grid:
 def read_grid(
     path: Path, overrides: Overrides, *, seeds: Sequence[int] = (), datasets: Sequence[str] = ()
 ) -> Grid:
-    """All but `path` come from the command line, and win over the file."""
+    """Read a grid from its file. The other arguments, from the command line, override it."""
     file = _validated(path)
     datasets = [overrides["dataset"]] if "dataset" in overrides else datasets or file.datasets
     seeds = [overrides["seed"]] if "seed" in overrides else seeds or file.seeds
@@ -109,16 +113,18 @@ def read_grid(
         if not any(key == name or key.endswith(f", {name}") for name in names):
             raise unknown("published row", key, sorted(names))
     published = {
-        name: {k.replace("-", "_"): v for k, v in dotted(row).items()}
+        name: {metric_name(k): v for k, v in dotted(row).items()}
         for name, row in file.published.items()
     }
-    metrics = [name.lower().replace("-", "_") for name in file.metrics]
+    metrics = list(dict.fromkeys(map(metric_name, file.metrics)))
     if strays := [name for name in metrics if name not in METRICS]:
         raise unknown("metric", strays[0], METRICS)
-    return Grid(path.stem, file.title or path.stem, file.mode, cells, metrics or USUAL, published)
+    return Grid(
+        path.stem, file.title or path.stem, file.mode, cells, metrics or DEFAULT_METRICS, published
+    )
 
 
-def _trials_of(scenario: str, seed: str, file: File, path: Path) -> list[Trial]:
+def _trials_of(scenario: str, seed: str, file: GridFile, path: Path) -> list[Trial]:
     named = (name for entry in file.methods for name in entry.scenarios)
     if stray := next((name for name in named if name not in file.scenarios), None):
         raise unknown("scenario", stray, file.scenarios)
@@ -131,16 +137,16 @@ def _trials_of(scenario: str, seed: str, file: File, path: Path) -> list[Trial]:
     return trials
 
 
-def _validated(path: Path) -> File:
+def _validated(path: Path) -> GridFile:
     tree = {key.lower(): value for key, value in read_yaml(path).items() if value is not None}
     try:
-        return File.model_validate(tree)
+        return GridFile.model_validate(tree)
     except ValidationError as error:
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         place = [str(part) for part in first["loc"]]
         if first["type"] == "extra_forbidden":
             raise unknown(
-                f"key in {path}", place[-1], keys(MethodEntry if place[1:] else File)
+                f"key in {path}", place[-1], keys(MethodEntry if place[1:] else GridFile)
             ) from None
         raise BadInput(f"Bad {'.'.join(place)} in {path}: {first['msg']}.") from None
 
@@ -152,7 +158,7 @@ def _trials(entry: MethodEntry) -> Iterator[Trial]:
 
 
 def _sweep(given: Overrides) -> Iterator[tuple[str, Overrides]]:
-    """A list stands for each of its values. Yield every combination, with words that name it."""
+    """Yield every combination of the listed values, with words that name it."""
     lists = {key: values for key, values in given.items() if isinstance(values, list)}
     if empty := [key for key, values in lists.items() if not values]:
         raise BadInput(f"The list of values for {empty[0]} is empty.")
