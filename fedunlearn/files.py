@@ -1,6 +1,7 @@
 """Reads and writes files: atomically, for their owner alone, and with users' text kept as text."""
 
 import csv
+import hashlib
 import io
 import logging
 import os
@@ -53,6 +54,14 @@ def move_durably(source: Path, target: Path) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def file_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_text(path: Path, *, max_bytes: int | None = None) -> str:

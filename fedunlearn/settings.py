@@ -11,6 +11,7 @@ from fedunlearn.configuration import Section
 
 STRATEGY_NAMES = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedmedian")
 NAMED_SET = re.compile(r"digits|mucifar-100|muceleba|mmufac|[a-z]+mnist(3d)?", re.IGNORECASE)
+HUB_NAME = re.compile(r"\w[\w-]*/(?!.*\.(safe\w*|pth?|bin|ckpt|pkl|onnx|h5)$)\w[\w.-]*", re.I)
 MEDMNIST_FILE = re.compile(
     r"(blood|breast|derma|oct|organ[acs]|path|pneumonia|retina|tissue)mnist(_\d+)?\.npz"
 )
@@ -127,8 +128,16 @@ class Architecture(Section):
 
 
 class Model(Architecture):
-    weights: Location | None = None
-    """A safetensors file to start from."""
+    weights: str | None = None
+    """A safetensors file to start from, or a model hub's name for one, as `OWNER/MODEL`."""
+
+    @field_validator("weights")
+    @classmethod
+    def _name_or_location(cls, weights: str | None) -> str | None:
+        """A mistyped path stays a path, if its folder exists or it ends as a file of weights."""
+        if weights is None or (HUB_NAME.fullmatch(weights) and not Path(weights).parent.is_dir()):
+            return weights
+        return _absolute(weights)
 
     @property
     def architecture(self) -> Architecture:

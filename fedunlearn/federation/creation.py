@@ -19,7 +19,8 @@ from fedunlearn.data.sources import load_dataset
 from fedunlearn.data.summary import announce
 from fedunlearn.errors import BadInput
 from fedunlearn.federation.simulated_sites import HELD_OUT_INDEX, sync_sites
-from fedunlearn.files import make_private, write_atomically
+from fedunlearn.files import file_hash, make_private, write_atomically
+from fedunlearn.models.pretrained import weights_path
 from fedunlearn.models.weights import Weights
 from fedunlearn.progress import Reporter
 from fedunlearn.randomness import stream
@@ -70,9 +71,11 @@ def creating(
         (directory / "receipts").mkdir()
         for split in SPLITS:
             save_records(dataset.part(split).records, directory / "data" / split)
-        if start:
+        if start and (weights := settings.model.weights):
             checkpoint = Checkpoints(directory / START).save(start, START)
-            created = created.model_copy(update={"start": checkpoint})
+            created = created.model_copy(
+                update={"start": checkpoint, "weights_sha256": file_hash(weights_path(weights))}
+            )
         yield
         os.sync()
         Ledger(directory / LEDGER).create(created.model_dump_json())

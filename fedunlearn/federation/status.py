@@ -43,6 +43,7 @@ def status_of(federation: Federation, connected: list[str] | None) -> dict[str, 
         "classes": state.classes,
         "retired_classes": [state.classes[label] for label in state.retired],
         "model": state.model.model_dump() if state.model else None,
+        "weights_sha256": state.weights_sha256,
         "test": state.score.model_dump(exclude={"event", "model"}) if state.score else None,
         "rounds": [
             trained.model_dump(include={"round", "seconds", "val_accuracy", "dropped"})

@@ -11,6 +11,7 @@ from fedunlearn.errors import BadInput
 from fedunlearn.files import write_atomically
 from fedunlearn.models.classifier import MEAN, STD, Classifier
 from fedunlearn.models.hardware import Hardware
+from fedunlearn.models.pretrained import weights_path
 from fedunlearn.models.small_maps import unfolded_weights
 from fedunlearn.models.weights import Weights, is_finite
 from fedunlearn.settings import ModelSpec
@@ -43,14 +44,16 @@ def write_model(
     write_atomically(file, safetensors.torch.save(tensors, metadata))
 
 
-def checked_start(model_spec: ModelSpec, file: str | None) -> Weights | None:
+def checked_start(model_spec: ModelSpec, weights: str | None) -> Weights | None:
     """Refuse a model that cannot work, and return any weights that it starts from."""
     Classifier.build(model_spec, Hardware())
-    return read_weights(Path(file), model_spec, any_head=True) if file else None
+    return read_weights(weights_path(weights), model_spec, any_head=True) if weights else None
 
 
 def read_weights(file: Path, model_spec: ModelSpec, *, any_head: bool = False) -> Weights:
     """Read weights that fit the model. `any_head` skips a last layer made for other classes."""
+    if not file.is_file():
+        raise BadInput(f"There is no file {file}.")
     try:
         given = safetensors.torch.load_file(file)
     except (OSError, SafetensorError) as error:

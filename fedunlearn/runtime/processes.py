@@ -85,8 +85,10 @@ def environment(folder: Path) -> dict[str, str]:
     direct = ["127.0.0.1", "localhost", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")]
     unproxied = dict.fromkeys(["NO_PROXY", "no_proxy"], ",".join(filter(None, direct)))
     inherited = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+    hub = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     return inherited | SILENCE | unproxied | {
         "HOME": str(home),
+        "HF_HOME": str(Path(os.environ.get("HF_HOME", hub)).expanduser()),
         "PYTHONUSERBASE": site.getuserbase(),
         "PATH": os.pathsep.join(programs),
         "FLWR_HOME": str(folder / "flwr"),

@@ -20,6 +20,8 @@ class Created(Document):
     image_size: int
     start: Checkpoint | None = None
     """The weights that the user gave to start from."""
+    weights_sha256: str | None = None
+    """The hash of the file that `model.weights` named, as it was given or downloaded."""
     address: str | None = None
     """Where sites reach a deployed federation, as HOST:PORT. A simulated one has none."""
 

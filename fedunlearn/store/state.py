@@ -58,6 +58,7 @@ class State:
         self.classes = created.classes
         self.model_spec = created.model_spec
         self.start = created.start
+        self.weights_sha256 = created.weights_sha256
         self.address = created.address
         self.mode = DEPLOYMENT if created.address else SIMULATION
         self.signing_keys: list[str] = []

@@ -1,6 +1,5 @@
 """What the cells of an experiment share: the cache's folder, and data that is read only once."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from safetensors.numpy import load_file, save
 from fedunlearn.configuration import dotted
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.sources import load_dataset
-from fedunlearn.errors import BadInput
-from fedunlearn.files import write_atomically
+from fedunlearn.files import file_hash, write_atomically
+from fedunlearn.models.pretrained import weights_path
 from fedunlearn.models.weights import Weights
 from fedunlearn.settings import Source
 from fedunlearn.store.retrainings import Retraining
@@ -39,7 +38,7 @@ class Cache:
     def portable(settings: Source) -> tuple[dict[str, Any], list[str]]:
         """Return the settings without this machine's paths, and hashes of the files they name."""
         flat = {k: v for k, v in dotted(settings.model_dump()).items() if not k.startswith(PLACES)}
-        hashes = [file_hash(Path(flat[key])) for key in FILES if key in flat]
+        hashes = [file_hash(weights_path(flat[key])) for key in FILES if key in flat]
         names = {key: Path(flat[key]).name for key in ("dataset", *FILES) if key in flat}
         return flat | names, hashes
 
@@ -70,11 +69,3 @@ class DryRunFiles:
         content = save(retraining.weights | optimizer, {"progress": json.dumps(progress)})
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / f"{reseed}.safetensors", content)
-
-
-def file_hash(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
