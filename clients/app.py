@@ -54,6 +54,13 @@ def unlearn(message: Message, context: Context) -> Message:
     return handlers.unlearn(message, context)
 
 
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    from clients.loader import handlers
+
+    return handlers.evaluate(message, context)
+
+
 @app.evaluate("candidate")
 def measure(message: Message, context: Context) -> Message:
     from clients.loader import handlers

@@ -1,13 +1,16 @@
 """What a client does with each message. All that lasts between them is in the site's directory."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
 import joblib
+import numpy as np
 from flwr.app import Context, Message
 
 from clients.site import open_site, runtime_of
 from fedunlearn.data.records import Records
+from fedunlearn.evidence.metrics import classification_metrics
 from fedunlearn.flower import messages
 from fedunlearn.flower.handler import handle_audit, handle_measurement, handle_unlearning
 from fedunlearn.flower.memory import free_old_messages
@@ -15,6 +18,8 @@ from fedunlearn.flower.messages import (
     ChannelIns,
     ChannelMeans,
     ChannelRes,
+    EvaluateIns,
+    EvaluateRes,
     RequestIns,
     SiteIns,
     TrainIns,
@@ -26,21 +31,23 @@ from fedunlearn.models.hardware import Hardware, threads
 from fedunlearn.models.training import train_locally
 from fedunlearn.models.weights import Weights
 from fedunlearn.randomness import stream
+from fedunlearn.receipt import SiteScore
 from fedunlearn.request import MIN_REPORTABLE
 from fedunlearn.settings import ModelSpec
 from fedunlearn.store.mailbox import Mailbox
+from fedunlearn.store.site import EVALUATED_SPLITS
 
 
 def train(message: Message, context: Context) -> Message:
     free_old_messages()
     ins = messages.unpack(message.content, TrainIns)
-    site, parts = open_site(ins, context), {}
+    site, parts, loss = open_site(ins, context), {}, math.nan
     if len(records := site.retained(retired=ins.retired, trial=ins.trial)):
         rng = stream(ins.model_spec.seed, "training", ins.client, ins.server_round)
         # Even a copy waits for all of its threads, and the other cores are busy.
         with threads(runtime_of(ins, context).cpus_per_client):
             model = _model(message, ins, context)
-            train_locally(
+            loss = train_locally(
                 model,
                 records,
                 ins.training,
@@ -49,11 +56,40 @@ def train(message: Message, context: Context) -> Message:
                 proximal_mu=ins.proximal_mu,
             )
             parts[messages.ARRAYS] = messages.pack_weights(model.weights())
-    reply = TrainRes(classes=records.classes, has_filings=bool(Mailbox(site).unheard()))
+    reply = TrainRes(
+        classes=records.classes,
+        loss=loss if len(records) >= MIN_REPORTABLE and math.isfinite(loss) else None,
+        has_filings=bool(Mailbox(site).unheard()),
+        has_held_out=any(
+            site.in_split(split).sum() >= MIN_REPORTABLE for split in EVALUATED_SPLITS
+        ),
+    )
     return Message(
         messages.pack(reply, None, **parts, **messages.pack_num_examples(len(records))),
         reply_to=message,
     )
+
+
+def evaluate(message: Message, context: Context) -> Message:
+    """Score the model on the site's own held-out images. No figure is about fewer than ten."""
+    ins = messages.unpack(message.content, EvaluateIns)
+    site, splits = open_site(ins, context), {}
+    with threads(runtime_of(ins, context).cpus_per_client):
+        model = _model(message, ins, context)
+        for split in EVALUATED_SPLITS:
+            if len(records := site.retained(retired=ins.retired, split=split)) >= MIN_REPORTABLE:
+                labels, probabilities = records.labels, model.probabilities(records)
+                rare = np.flatnonzero(np.bincount(labels) < MIN_REPORTABLE).tolist()
+                common = classification_metrics(labels, probabilities, rare)
+                splits[split] = SiteScore(
+                    records=len(records),
+                    accuracy=float(np.mean(probabilities.argmax(axis=1) == labels)),
+                    # With one class, it and the accuracy would give away the rare classes' results.
+                    balanced_accuracy=common.balanced_accuracy if len(common.recall) > 1 else None,
+                    auc=common.auc,
+                )
+    counts = messages.pack_num_examples(sum(score.records for score in splits.values()))
+    return Message(messages.pack(EvaluateRes(splits=splits), None, **counts), reply_to=message)
 
 
 def unlearn(message: Message, context: Context) -> Message:

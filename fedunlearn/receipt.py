@@ -40,6 +40,23 @@ class Score(Document):
     recall: dict[str, float]
 
 
+class SiteScore(Document):
+    """A model on one split of a site's own held-out images."""
+
+    records: int
+    accuracy: float
+    balanced_accuracy: float | None
+    auc: float | None
+    """These two are over the classes that have at least ten of the images."""
+
+
+class RoundMetrics(Document):
+    train_loss: float | None = None
+    val_accuracy: float | None = None
+    val_balanced_accuracy: float | None = None
+    val_auc: float | None = None
+
+
 class Seconds(Document):
     unlearning: float
     evidence: float

@@ -162,7 +162,7 @@ def attempt(server: ServerContext, step: Forget) -> Attempt:
         archive=FederationArchive(server.federation),
         retrainings=step.cache.open()
         if step.cache
-        else LedgerRetrainings(server.federation, names, step.dry_run),
+        else LedgerRetrainings(server, names, step.dry_run),
         report=server.report,
     )
     candidate = _candidate(server, context, step)

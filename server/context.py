@@ -3,12 +3,14 @@
 import numpy as np
 
 from fedunlearn.data.records import Mask
+from fedunlearn.evidence.metrics import classification_metrics
 from fedunlearn.federation.evaluation import score
 from fedunlearn.flower.transport import Transport
 from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.weights import Weights
 from fedunlearn.progress import Reporter
+from fedunlearn.receipt import RoundMetrics
 from fedunlearn.settings import Runtime
 from fedunlearn.store.events import Scored
 from fedunlearn.store.federation import Federation
@@ -46,6 +48,21 @@ class ServerContext:
         correct: Mask = self.model.load(weights).predict(self.validation) == self.validation.labels
         return correct
 
+    def round_metrics(self, weights: Weights, loss: float | None) -> tuple[RoundMetrics, Mask]:
+        """Return a round's figures without the retired classes, and what `validate` would."""
+        labels, probabilities = (
+            self.validation.labels,
+            self.model.load(weights).probabilities(self.validation),
+        )
+        found = classification_metrics(labels, probabilities, self.state.retired)
+        metrics = RoundMetrics(
+            train_loss=loss,
+            val_accuracy=found.accuracy,
+            val_balanced_accuracy=found.balanced_accuracy,
+            val_auc=found.auc,
+        )
+        return metrics, probabilities.argmax(axis=1) == labels
+
     def to_digits(self, correct: Mask) -> str:
         """Write one character for each stored validation row, so erasing one moves no other."""
         digits = np.full(self.validation.places.max(initial=0) + 1, "0")
@@ -56,7 +73,16 @@ class ServerContext:
         return np.array([digits[place] == "1" for place in self.validation.places], bool)
 
     def record_test_score(self) -> None:
-        if self.state.model and not self.state.score:
-            model = self.model.load(self.current_weights())
-            figures = score(model, self.federation, self.state.retired)
-            self.federation.record(Scored(model=self.state.model.sha256, **dict(figures)))
+        state = self.state
+        if state.model and not (state.score and state.score.retired is not None):
+            figures = score(self.model.load(self.current_weights()), self.federation, state.retired)
+            test = self.federation.split("test")
+            counts = np.bincount(test.labels[~test.having(state.retired)], minlength=1)
+            scored = Scored(
+                model=state.model.sha256,
+                retired=state.retired,
+                records=int(counts.sum()),
+                majority_class=state.classes[counts.argmax()],
+                **dict(figures),
+            )
+            self.federation.record(scored)

@@ -16,6 +16,7 @@ from fedunlearn.store.retrainings import Retraining
 from fedunlearn.store.state import State
 from server.attempt import EXACT, Attempt, Review, attempt
 from server.context import ServerContext
+from server.evaluation import evaluate_at_sites
 from server.receipts import write_receipts
 from server.requests import commit
 from server.storage import LedgerRetrainings
@@ -54,7 +55,7 @@ def advance(server: ServerContext, step: Forget | None = None) -> list[Receipt] 
 
     A deployed server holds no lock during a round, so that the operator can file requests.
     """
-    federation, stored = server.federation, LedgerRetrainings(server.federation)
+    federation, stored = server.federation, LedgerRetrainings(server)
     if not server.state.retraining:
         _start(server, [])
     assert server.state.retraining is not None
@@ -63,7 +64,9 @@ def advance(server: ServerContext, step: Forget | None = None) -> list[Receipt] 
     server.report(Progress(task="Retraining", done=done.round, total=server.state.round))
     if done.round >= server.state.round:
         with federation.lock():
-            return _finish(server, done, step)
+            receipts = _finish(server, done, step)
+            evaluate_at_sites(server)
+            return receipts
     try:
         stored.keep(0, next_round(manager, done))
     except Paused as paused:

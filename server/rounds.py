@@ -7,6 +7,7 @@ from fedunlearn.formatting import percent
 from fedunlearn.progress import Notice, Progress
 from fedunlearn.store.events import Trained
 from server.context import ServerContext
+from server.evaluation import evaluate_at_sites
 from server.queue import RequestQueue
 from server.storage import announce_disk_cost, store_updates
 from strategies.checked import CheckedStrategy
@@ -28,15 +29,16 @@ def train(server: ServerContext, total: int, queue: RequestQueue | None = None) 
         result = CheckedStrategy(server.manager, weights, optimizer).run_round(server_round)
         start, weights, results = weights, result.weights, result.updates
         updates = store_updates(federation, server_round, start, results) if results else None
-        correct = server.validate(weights)
-        accuracy = float(correct.mean()) if len(correct) else None
+        metrics, correct = server.round_metrics(weights, result.loss)
         checkpoint = federation.checkpoints.save(weights, f"round-{server_round:04}")
         federation.record(
             Trained(
                 round=server_round,
                 model=checkpoint,
                 seconds=time.perf_counter() - started,
-                val_accuracy=accuracy,
+                val_accuracy=metrics.val_accuracy,
+                metrics=metrics,
+                evaluators=result.evaluators,
                 val_correct=server.to_digits(correct),
                 classes=result.classes,
                 dropped=result.dropped,
@@ -47,7 +49,8 @@ def train(server: ServerContext, total: int, queue: RequestQueue | None = None) 
         federation.reconcile()
         for note in result.notes:
             server.report(Notice(text=note))
-        detail = f"validation accuracy {percent(accuracy)}"
+        detail = f"validation accuracy {percent(metrics.val_accuracy)}"
+        detail += f", balanced {percent(metrics.val_balanced_accuracy)}"
         server.report(Progress(task="Training", done=server_round, total=total, detail=detail))
         if queue:
             queue.poll(server, skipped=result.without_filings)
@@ -55,3 +58,4 @@ def train(server: ServerContext, total: int, queue: RequestQueue | None = None) 
                 queue.poll(server)
             weights = server.current_weights()
     server.record_test_score()
+    evaluate_at_sites(server)

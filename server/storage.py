@@ -86,19 +86,19 @@ def _halved(change: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class LedgerRetrainings:
-    federation: Federation
+    server: ServerContext
     requests: Collection[str] = ()
     """A stored retraining is of use only if it never trained on the data of these."""
     dry_run: bool = False
 
     def find(self, reseed: int) -> Retraining | None:
-        state = self.federation.state
+        state = self.server.federation.state
         stored = state.retrainings.get(reseed)
         if not (stored and state.covers(stored, self.requests)):
             return None
         try:
-            weights = self.federation.checkpoints.load(stored.model)
-            optimizer = self.federation.load_optimizer(stored.optimizer)
+            weights = self.server.federation.checkpoints.load(stored.model)
+            optimizer = self.server.federation.load_optimizer(stored.optimizer)
         except Failure:
             return None
         progress = {name: getattr(stored, name) for name in PROGRESS}
@@ -107,10 +107,17 @@ class LedgerRetrainings:
     def keep(self, reseed: int, retraining: Retraining) -> None:
         if self.dry_run:
             return
-        with (federation := self.federation).lock():
+        metrics, _ = self.server.round_metrics(retraining.weights, retraining.loss)
+        with (federation := self.server.federation).lock():
             model = federation.checkpoints.save(retraining.weights, f"retraining-{reseed}")
             optimizer = federation.save_optimizer(retraining.optimizer)
             federation.record(
-                Retrained(reseed=reseed, model=model, optimizer=optimizer, **retraining.progress)
+                Retrained(
+                    reseed=reseed,
+                    model=model,
+                    optimizer=optimizer,
+                    metrics=metrics,
+                    **retraining.progress,
+                )
             )
             federation.reconcile()

@@ -48,6 +48,14 @@ class RoundResult:
     updates: dict[str, tuple[Weights, int]] = field(default_factory=dict)
     """Kept only if the federation stores them."""
     without_filings: set[str] = field(default_factory=set)
+    evaluators: list[str] = field(default_factory=list)
+    losses: list[tuple[float, int]] = field(default_factory=list)
+    """Each client's mean training loss, with its number of records."""
+
+    @property
+    def loss(self) -> float | None:
+        total = sum(records for _, records in self.losses)
+        return sum(loss * records for loss, records in self.losses) / total if total else None
 
     @property
     def notes(self) -> list[str]:
@@ -167,6 +175,8 @@ class CheckedStrategy(Strategy):
                 continue
             result.classes[client] = reply.classes
             result.without_filings |= set() if reply.has_filings else {client}
+            result.evaluators += [client] if reply.has_held_out else []
+            result.losses += [] if reply.loss is None else [(reply.loss, records)]
             if update is not None:
                 usable += 1
                 buffers.add(split_buffers(update)[1], records)

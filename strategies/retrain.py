@@ -71,6 +71,7 @@ def next_round(manager: ClientManager, done: Retraining) -> Retraining:
         done,
         weights=result.weights,
         optimizer=result.optimizer,
+        loss=result.loss,
         round=server_round,
         seconds=done.seconds + time.perf_counter() - started,
         notes=list(dict.fromkeys(done.notes + notes)),

@@ -9,11 +9,12 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from fedunlearn.federation.status import describe_score, site_score_rows
 from fedunlearn.findings import SUBJECTS
 from fedunlearn.formatting import percent
 from fedunlearn.progress import Notice, Progress, ProgressEvent, Reporter
 from fedunlearn.receipt import Receipt
-from fedunlearn.store.events import Scored
+from fedunlearn.store.state import State
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -91,11 +92,11 @@ def progress_bars() -> Iterator[Reporter]:
         yield report
 
 
-def show_score(score: Scored | None) -> None:
-    if score:
-        marker = score.marker_success
-        success = "" if marker is None else f", marker success {percent(marker)}"
-        out.print(f"Test accuracy {percent(score.accuracy)}{success}.")
+def show_score(state: State) -> None:
+    for line in describe_score(state):
+        out.print(line)
+    if rows := site_score_rows(state):
+        show_table(rows[0], rows[1:])
 
 
 def show_receipt(receipt: Receipt, path: Path | None) -> None:

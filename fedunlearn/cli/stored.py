@@ -13,7 +13,6 @@ from fedunlearn.errors import BadInput, Failure
 from fedunlearn.federation import verification
 from fedunlearn.federation.export import export_model
 from fedunlearn.federation.status import status_of
-from fedunlearn.formatting import percent
 from fedunlearn.runtime.channel import JobQueue
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.keys import read_private_key
@@ -52,9 +51,7 @@ def status(directory: options.Directory, as_json: options.Json = False) -> None:
             style="yellow",
         )
     out.print(f"{state.settings.dataset}: round {state.round} of {state.planned_rounds}.")
-    if state.rounds:
-        out.print(f"Validation accuracy after that round {percent(state.rounds[-1].val_accuracy)}.")
-    show_score(state.score)
+    show_score(state)
     for standing in ("active", "withdrawing", "withdrawn"):
         if names := [client for client in state.clients if state.standing(client) == standing]:
             out.print(f"Clients {standing}: {', '.join(names)}.")

@@ -43,8 +43,8 @@ def train(
         federation.plan(settings.rounds, settings.training)
         for request in state.open_requests:
             err.print(f"Request {request.id} is still open; its data stays out of training.")
-        if settings.rounds > state.round or not state.score:
+        if settings.rounds > state.round or not state.score or state.unevaluated:
             job = Job(runtime=settings.runtime, steps=[Train(rounds=settings.rounds)])
             run_job(federation, job, report)
     out.print(f"{directory} is at round {federation.state.round}.")
-    show_score(federation.state.score)
+    show_score(federation.state)

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedunlearn.data.records import Integers, Mask
+from fedunlearn.data.records import Floats, Integers, Mask
 from fedunlearn.evidence.outputs import Head, Outputs, correct_with
 from fedunlearn.evidence.statistics import binom_sf
 from fedunlearn.evidence.verdicts import CEILINGS, RESTORED_CEILING
 from fedunlearn.findings import REFUSED, Finding, Ruling, decide
 from fedunlearn.models.weights import Weights
+from fedunlearn.randomness import stream
 
-DAMAGE_ALPHA = 0.05
+DAMAGE_ALPHA, SIGN_DRAWS = 0.05, 2000
 NOT_FINITE = Finding(verdict="not-forgotten", reason="The candidate's weights are not finite.")
 UNCHANGED = "The weights are unchanged, so comparing models reveals nothing about the records."
 
@@ -82,15 +83,21 @@ def objections(
     if not len(labels):
         return ["Requests have removed all of the validation data, so no cost can be measured."]
     remaining = ~np.isin(labels, list(absent_classes))
-    found = []
+    found: list[str] = []
     if remaining.any():
         before, after = baseline[remaining], correct[remaining]
-        loss = 100 * (before.mean() - after.mean())
-        if loss > budget and _is_real(before, after):
-            found.append(
-                f"Accuracy on the remaining classes would be {loss:.1f} points below the last "
-                f"training round's, and the budget is {budget:g}."
-            )
+        sizes = np.bincount(labels[remaining])
+        shares = {
+            "Accuracy": np.full(len(before), 1 / len(before)),
+            "Balanced accuracy": 1 / (sizes[labels[remaining]] * np.count_nonzero(sizes)),
+        }
+        for name, share in shares.items():
+            loss = 100 * float(share[before].sum() - share[after].sum())
+            if not found and round(loss, 9) > budget and _is_real(before, after, share):
+                found.append(
+                    f"{name} on the remaining classes would be {loss:.1f} points below the last "
+                    f"training round's, and the budget is {budget:g}."
+                )
     for label in np.unique(labels[remaining]):
         before, after = baseline[labels == label], correct[labels == label]
         if after.sum() <= before.sum() / 2 and _is_real(before, after):
@@ -122,7 +129,14 @@ def surviving_classes(
     return [Finding(verdict="not-forgotten", reason=reason) for reason in reasons]
 
 
-def _is_real(before: Mask, after: Mask) -> bool:
-    """Test the records that changed with a sign test, so that chance is not taken for damage."""
-    lost, gained = int(np.sum(before & ~after)), int(np.sum(after & ~before))
-    return binom_sf(lost, lost + gained, 0.5) < DAMAGE_ALPHA
+def _is_real(before: Mask, after: Mask, weights: Floats | None = None) -> bool:
+    """Test the records that changed with a sign test, so that chance is not taken for damage.
+
+    Where they weigh unequally, their signs are drawn at random.
+    """
+    changed = before != after
+    if weights is None or len(np.unique(weights[changed])) <= 1:
+        return binom_sf(int(np.sum(before & changed)), int(changed.sum()), 0.5) < DAMAGE_ALPHA
+    lost_by_chance = stream(0, "signs").integers(2, size=(SIGN_DRAWS, changed.sum()))
+    lost = weights[before & changed].sum()
+    return bool(np.mean(lost_by_chance @ weights[changed] >= lost - 1e-12) < DAMAGE_ALPHA)

@@ -37,10 +37,10 @@ def marker_figures(model: Classifier, state: State, records: Records) -> dict[st
 
 def score(model: Classifier, federation: Federation, retired: Collection[int]) -> Score:
     state, test = federation.state, federation.split("test")
-    probabilities = model.logits(test).cpu().double().softmax(dim=1).numpy()
+    probabilities = model.probabilities(test)
     return Score(
         **classification_metrics(test.labels, probabilities, retired).scalars,
-        **marker_figures(model, state, test),
+        **marker_figures(model, state, test[~test.having(retired)]),
         # A retired class keeps its recall, which shows whether it stays forgotten.
         recall=recall(test.labels, probabilities.argmax(axis=1) == test.labels, state.classes),
     )

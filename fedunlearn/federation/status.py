@@ -1,9 +1,12 @@
 """Where a federation and each of its requests stand now."""
 
 from collections.abc import Iterable, Mapping
+from statistics import NormalDist
 from typing import Any
 
+from fedunlearn.formatting import percent
 from fedunlearn.request import Copy, Request, RequestStatus
+from fedunlearn.store.events import Scored
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.mailbox import Delivery, Heard
 from fedunlearn.store.state import State
@@ -44,14 +47,71 @@ def status_of(federation: Federation, connected: list[str] | None) -> dict[str, 
         "retired_classes": [state.classes[label] for label in state.retired],
         "model": state.model.model_dump() if state.model else None,
         "weights_sha256": state.weights_sha256,
-        "test": state.score.model_dump(exclude={"event", "model"}) if state.score else None,
+        "test": state.score
+        and state.score.model_dump(exclude={"event", "model", "retired"})
+        | {"no_better_than_constant": is_no_better_than_constant(state.score)},
+        "sites": {
+            client: {split: score.model_dump() for split, score in splits.items()}
+            for client, splits in state.site_scores.items()
+        },
         "rounds": [
-            trained.model_dump(include={"round", "seconds", "val_accuracy", "dropped"})
+            trained.model_dump(include={"round", "seconds", "dropped"})
+            | state.curve[trained.round].model_dump()
             for trained in state.rounds
         ],
         "settings": state.settings.model_dump(exclude={"runtime", "rounds"}),
         "ledger_head": federation.head.hash,
     }
+
+
+def is_no_better_than_constant(score: Scored) -> bool:
+    """Say whether chance explains the model's lead over always giving the commonest class."""
+    share = score.majority_share
+    if score.accuracy is None or share is None or not score.records:
+        return False
+    error = (share * (1 - share) / score.records) ** 0.5
+    return bool(score.accuracy - share <= NormalDist().inv_cdf(0.95) * error)
+
+
+def describe_score(state: State) -> list[str]:
+    """Return the current model's test figures as sentences, for the terminal and the report."""
+    if not (score := state.score):
+        return []
+    figures = [f"Test accuracy {percent(score.accuracy)}"]
+    if score.majority_class:
+        figures[0] += f" (the commonest class has {percent(score.majority_share)})"
+    figures += [f"balanced accuracy {percent(score.balanced_accuracy)}"]
+    figures += [] if score.auc is None else [f"AUC {percent(score.auc)}"]
+    figures += (
+        [] if score.marker_success is None else [f"marker success {percent(score.marker_success)}"]
+    )
+    retired = [state.classes[label] for label in state.retired]
+    recalls = (
+        f"{name} {percent(share)}" for name, share in score.recall.items() if name not in retired
+    )
+    lines = [f"{', '.join(figures)}.", f"Recall: {', '.join(recalls)}."]
+    if retired:
+        lines.append(f"These figures leave out the retired classes: {', '.join(retired)}.")
+    if is_no_better_than_constant(score):
+        lines.append(
+            f'The model is no more accurate than always answering "{score.majority_class}".'
+        )
+    return lines
+
+
+def site_score_rows(state: State) -> list[list[str]]:
+    """Return a table, with its header, of the figures on the sites' own held-out images."""
+    rows = [
+        [
+            client,
+            split,
+            f"{own.records:,}",
+            *map(percent, [own.accuracy, own.balanced_accuracy, own.auc]),
+        ]
+        for client, splits in state.site_scores.items()
+        for split, own in splits.items()
+    ]
+    return rows and [["Site", "Split", "Images", "Accuracy", "Balanced", "AUC"], *rows]
 
 
 def row_of(status: RequestStatus) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt
 from fedunlearn.data.records import Records
 from fedunlearn.findings import Findings
 from fedunlearn.models.weights import Weights, flatten, unflatten
-from fedunlearn.receipt import Receipt
+from fedunlearn.receipt import Receipt, SiteScore
 from fedunlearn.request import Filing, Request, RequestId
 from fedunlearn.schema import Document
 from fedunlearn.settings import ModelSpec, Runtime, Training, TrainingHistory
@@ -83,7 +83,17 @@ class TrainIns(SiteIns):
 
 class TrainRes(Document):
     classes: list[NonNegativeInt]
+    loss: float | None = None
     has_filings: bool = False
+    has_held_out: bool = False
+
+
+class EvaluateIns(SiteIns):
+    message_type = "evaluate"
+
+
+class EvaluateRes(Document):
+    splits: dict[str, SiteScore]
 
 
 class RequestIns(SiteIns):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedunlearn.data.records import Images, Integers, Records
+from fedunlearn.data.records import Floats, Images, Integers, Records
 from fedunlearn.errors import BadInput, one_line
 from fedunlearn.models.hardware import Hardware, seeded
 from fedunlearn.models.networks import build_network
@@ -127,6 +127,9 @@ class Classifier:
         self.network.eval()
         parts = [self(self.inputs(records[rows].images)) for rows in self.slices(records)]
         return torch.cat(parts or [torch.empty(0, self.classes, device=self.hardware.device)])
+
+    def probabilities(self, records: Records) -> Floats:
+        return self.logits(records).cpu().double().softmax(dim=1).numpy()
 
     def predict(self, records: Records) -> Integers:
         return self.logits(records).argmax(dim=1).cpu().numpy()

@@ -4,7 +4,7 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib import colormaps
@@ -22,15 +22,18 @@ PANEL_SIDE = 112
 
 
 def training_curve(state: State) -> str:
-    figure, axes = _canvas(5.6, 2.6)
-    rounds = [trained.round for trained in state.rounds]
-    axes.plot(
-        rounds,
-        np.array([t.val_accuracy for t in state.rounds], float),
-        "o-",
-        color=BLUE,
-        markersize=3,
-    )
+    figure, axes = _canvas(5.6, 2.8)
+    rounds, losses = list(state.curve), axes.twinx()
+    for on, name, title, style in [
+        (axes, "val_accuracy", "accuracy", {"color": BLUE, "marker": "o", "markersize": 3}),
+        (axes, "val_balanced_accuracy", "balanced", {"color": BLUE, "linestyle": "--"}),
+        (axes, "val_auc", "AUC", {"color": BLUE, "linestyle": ":"}),
+        (losses, "train_loss", "training loss", {"color": GREY}),
+    ]:
+        values = np.array([getattr(metrics, name) for metrics in state.curve.values()], float)
+        on.plot(rounds, values, label=title, **cast(dict[str, Any], style))
+    losses.set(ylabel="Training loss", ylim=(0, None))
+    figure.legend(frameon=False, ncols=4, loc="outside upper center")
     numbers = defaultdict(list)
     for number, request in enumerate(state.requests, start=1):
         numbers[state.filed_after_round[request]].append(str(number))
@@ -38,7 +41,7 @@ def training_curve(state: State) -> str:
         axes.axvline(after + 0.5, color=ORANGE, linestyle="--", linewidth=1)
         label = f"request {', '.join(filed)} "
         axes.text(after + 0.4, 0.03, label, color=ORANGE, ha="right", va="bottom", rotation=90)
-    axes.set(xlabel="Round", ylabel="Validation accuracy", ylim=(0, 1.03))
+    axes.set(xlabel="Round", ylabel="On validation data", ylim=(0, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return _svg(figure)
 

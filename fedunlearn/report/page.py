@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from fedunlearn.federation.evaluation import gradcam_samples
-from fedunlearn.federation.status import checked_on_disk, request_statuses, row_of
+from fedunlearn.federation.status import (
+    checked_on_disk,
+    describe_score,
+    request_statuses,
+    row_of,
+    site_score_rows,
+)
 from fedunlearn.files import spreadsheet, write_atomically
 from fedunlearn.report import charts, statements, wording
 from fedunlearn.report.letter import render
@@ -37,6 +43,8 @@ def write_report(federation: Federation, *, images: bool = False) -> Path:
         head=federation.head,
         wording=wording,
         curve=charts.training_curve(state) if state.rounds else None,
+        score=describe_score(state),
+        site_rows=site_score_rows(state),
         cases=[_case(federation, status, images=images) for status in statuses],
     )
     write_atomically(

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, TypeAdapter
 
 from fedunlearn.findings import Attention
-from fedunlearn.receipt import Receipt, Score, Traffic
+from fedunlearn.receipt import Receipt, RoundMetrics, Score, SiteScore, Traffic
 from fedunlearn.request import Copy, Request
 from fedunlearn.schema import Document
 from fedunlearn.settings import ModelSpec, Settings
@@ -63,6 +63,9 @@ class Trained(Document):
     """The clients whose updates were averaged, each with the classes that it trained on."""
     dropped: dict[str, str]
     updates: Updates | None = None
+    metrics: RoundMetrics | None = None
+    evaluators: list[str] = []
+    """The clients that have validation or test images of their own."""
     optimizer: Checkpoint | None = None
     """The state of a strategy that keeps one, such as its momentum."""
 
@@ -142,6 +145,7 @@ class Retrained(Document):
     classes: dict[str, list[int]] = {}
     """The clients that have taken part, each with the classes that it trained on."""
     traffic: Traffic = Traffic()
+    metrics: RoundMetrics = RoundMetrics()
     optimizer: Checkpoint | None = None
 
 
@@ -169,6 +173,17 @@ class Failed(Document):
 class Scored(Score):
     event: Literal["scored"] = "scored"
     model: str
+    retired: list[int] | None = None
+    records: int | None = None
+    majority_class: str | None = None
+
+
+class ScoredAtSites(Document):
+    event: Literal["scored-at-sites"] = "scored-at-sites"
+    model: str
+    retired: list[int]
+    scores: dict[str, dict[str, SiteScore]]
+    """By client, and then by split."""
 
 
 class Exported(Document):
@@ -229,6 +244,7 @@ Event = (
     | Answered
     | Failed
     | Scored
+    | ScoredAtSites
     | Exported
     | Proposed
     | Enrolled

@@ -12,9 +12,9 @@ from filelock import FileLock
 from fedunlearn.data.cache import ERASED, load_records
 from fedunlearn.data.records import Records
 from fedunlearn.errors import BadInput, Failure, reading
-from fedunlearn.files import make_private, write_atomically
+from fedunlearn.files import make_private, spreadsheet, write_atomically
 from fedunlearn.models.weights import Weights
-from fedunlearn.receipt import Receipt
+from fedunlearn.receipt import Receipt, RoundMetrics
 from fedunlearn.request import Request
 from fedunlearn.settings import SCHEDULE, Training
 from fedunlearn.store import events
@@ -26,6 +26,7 @@ from fedunlearn.store.site import Site
 from fedunlearn.store.state import SIMULATION, State
 
 LEDGER = "ledger.sqlite"
+CURVES = "curves.csv"
 START = "start"
 Split = Literal["validation", "reference", "test"]
 SPLITS = get_args(Split)
@@ -142,12 +143,14 @@ class Federation:
             store.keep_only(kept)
         if self.state.signing_keys[-1:] != [self.signer.public_key]:
             self.record(events.SigningKey(key=self.signer.public_key))
-        _update(self.directory / PUBLIC_KEY, self.signer.public_key)
+        _update(self.directory / PUBLIC_KEY, self.signer.public_key.encode())
+        rows = ({"round": number} | dict(own) for number, own in self.state.curve.items())
+        _update(self.directory / CURVES, spreadsheet(["round", *RoundMetrics.model_fields], rows))
         for request in self.state.reopened:
             self.receipt_path(request).unlink(missing_ok=True)
         for request, receipt in self.state.receipts.items():
             if self._written.get(request) != receipt.ledger_head:
-                _update(self.receipt_path(request), self.receipt(request).to_json())
+                _update(self.receipt_path(request), self.receipt(request).to_json().encode())
                 self._written[request] = receipt.ledger_head
 
     @cached_property
@@ -238,6 +241,6 @@ class Federation:
                     yield file, events.Summary.of_receipt(receipt, self.state.classes)
 
 
-def _update(path: Path, text: str) -> None:
-    if not path.exists() or path.read_bytes() != text.encode():
-        write_atomically(path, text.encode())
+def _update(path: Path, content: bytes) -> None:
+    if not path.exists() or path.read_bytes() != content:
+        write_atomically(path, content)

@@ -9,11 +9,13 @@ from fedunlearn.receipt import Traffic
 
 @dataclass(frozen=True)
 class Retraining:
-    """A retraining as far as it has come. The fields are those of the event `Retrained`."""
+    """A retraining as far as it has come. `progress` is stored in the event `Retrained`."""
 
     weights: Weights
     requests: int
     optimizer: Weights | None = None
+    loss: float | None = None
+    """The training loss of its last round."""
     round: int = 0
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
@@ -25,7 +27,9 @@ class Retraining:
         return {name: getattr(self, name) for name in PROGRESS}
 
 
-PROGRESS = [own.name for own in fields(Retraining) if own.name not in ("weights", "optimizer")]
+PROGRESS = [
+    own.name for own in fields(Retraining) if own.name not in ("weights", "optimizer", "loss")
+]
 
 
 class RetrainingStore(Protocol):

@@ -7,7 +7,7 @@ from typing import Literal
 from fedunlearn import clock
 from fedunlearn.findings import Attention
 from fedunlearn.formatting import natural_order
-from fedunlearn.receipt import Receipt
+from fedunlearn.receipt import Receipt, RoundMetrics, SiteScore
 from fedunlearn.request import Copy, Request
 from fedunlearn.settings import Training
 from fedunlearn.store import events
@@ -81,6 +81,11 @@ class State:
         self.contributors: set[str] = set()
         """The clients whose data the current model was trained on."""
         self.scores: dict[str, events.Scored] = {}
+        self.scored_at_sites: list[events.ScoredAtSites] = []
+        self.evaluators: set[str] = set()
+        self.curve: dict[int, RoundMetrics] = {}
+        """The rounds that made the current model: after a retraining, its rounds."""
+        self._retraining_curve: dict[int, RoundMetrics] = {}
         self.retrainings: dict[int, events.Retrained] = {}
         self.retraining: ActiveRetraining | None = None
 
@@ -127,6 +132,9 @@ class State:
             case events.Trained():
                 self.rounds.append(event)
                 self.models.append(event.model)
+                self.evaluators.update(event.evaluators)
+                plain = RoundMetrics(val_accuracy=event.val_accuracy)
+                self.curve[event.round] = event.metrics or plain
                 self.baseline, self.optimizer = event.val_correct, event.optimizer
                 self.trained_classes |= event.classes
                 self.contributors |= {client for client, own in event.classes.items() if own}
@@ -156,6 +164,8 @@ class State:
                 self.retraining.absent = event.absent
             case events.Retrained():
                 self.retrainings[event.reseed] = event
+                if event.reseed == 0:
+                    self._retraining_curve[event.round] = event.metrics
                 if self.retraining and event.reseed == 0:
                     self.retraining.absent = {}
             case events.Answered():
@@ -164,6 +174,8 @@ class State:
                 self.errors[event.request] = event.error
             case events.Scored():
                 self.scores[event.model] = event
+            case events.ScoredAtSites():
+                self.scored_at_sites.append(event)
             case events.Exported():
                 copy = Copy(kind=event.kind, file=event.file, model=event.model, time=entry.time)
                 self.copies[copy] = entry.number
@@ -219,6 +231,7 @@ class State:
             if (done := self.retrainings.get(0)) and self.covers(done, self.requests):
                 self.optimizer = done.optimizer
             self.retraining = None
+            self.curve = {r: self._retraining_curve.get(r, RoundMetrics()) for r in self.curve}
         elif self.retraining and event.model and self.would_restart_retraining(applied):
             self.retrainings = {}
             self.retraining.restarts += 1
@@ -269,7 +282,29 @@ class State:
 
     @property
     def score(self) -> events.Scored | None:
-        return self.scores.get(self.model.sha256) if self.model else None
+        """The current model's test figures, unless a class has been retired since."""
+        score = self.scores.get(self.model.sha256) if self.model else None
+        return score if score and score.retired in (None, self.retired) else None
+
+    @property
+    def site_scores(self) -> dict[str, dict[str, SiteScore]]:
+        """The current model's figures at each active site that has given any."""
+        found = self._site_scores(self.retired)
+        return {client: found[client] for client in self.active if found.get(client)}
+
+    @property
+    def unevaluated(self) -> set[str]:
+        """The active sites that have held-out images, and have not scored the current model."""
+        return self.evaluators.intersection(self.active) - self._site_scores().keys()
+
+    def _site_scores(self, retired: list[int] | None = None) -> dict[str, dict[str, SiteScore]]:
+        return {
+            client: splits
+            for scored in self.scored_at_sites
+            if self.model and scored.model == self.model.sha256
+            if retired in (None, scored.retired)
+            for client, splits in scored.scores.items()
+        }
 
     @property
     def open_requests(self) -> list[Request]:
