@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedunlearn.data.records import Integers, Mask, Records
 from fedunlearn.errors import BadInput, unknown
+from fedunlearn.settings import ImageFiles
 
 Names = NDArray[np.str_]
 
@@ -58,6 +59,11 @@ class Dataset:
 
     def part(self, split: str) -> Self:
         return self[self.splits == split]
+
+    def with_its_scale(self, given: ImageFiles) -> ImageFiles:
+        """Return the settings that give further files the greys that these got."""
+        fitted = {"bits": self.bits, "float_range": self.float_range}
+        return given.model_copy(update={key: value for key, value in fitted.items() if value})
 
     @property
     def image_size(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +31,8 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SMALLEST_SIZE, LARGEST_DEFAULT_SIZE = 8, 64
 FILES_A_TASK = 64
 PROGRESS_STEPS = 20
+File = Path | Image.Image
+"""An image on disk, or one that a Python caller has opened."""
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs each odd tag
 logging.getLogger("imagecodecs").setLevel(logging.CRITICAL)
@@ -45,49 +47,83 @@ class Decoded:
     failures: dict[int, str] = field(default_factory=dict)
     not_images: set[int] = field(default_factory=set)
     """The failures that are sound files of another kind."""
-    notes: list[str] = field(default_factory=list)
+    extents: dict[int, Extent] = field(default_factory=dict)
+    """Of the images whose greys depend on `scale`."""
+    ct_windows: set[Range] = field(default_factory=set)
+    clipped: int = 0
+
+    def decode(self, row: int, file: File, settings: ImageFiles) -> None:
+        size = self.images.shape[1]
+        try:
+            content = _read(file, size, settings) if isinstance(file, Path) else _upright(file)
+            image, extent = _scaled(content, self.scale, settings)
+            self.images[row] = np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+            if isinstance(content, Pixels) and content.ct_window:
+                self.ct_windows.add(content.ct_window)
+            if extent:
+                self.extents[row] = extent
+        # Decoders raise nearly every kind of error for a damaged file.
+        except Exception as error:
+            self.failures[row] = _why(file, error)
+            if isinstance(error, NoImage):
+                self.not_images.add(row)
+
+    def check_scale(self, files: Sequence[File | None]) -> None:
+        """Fail the images that the scale does not hold, and count those that it clips."""
+        for row, extent in self.extents.items():
+            try:
+                self.scale.check(extent)
+                black, white = self.scale.range_for(extent)
+                self.clipped += extent.low < black or extent.high > white
+            except Refused as error:
+                self.failures[row] = _why(files[row], error)
+        self.failures = dict(sorted(self.failures.items()))
+
+    @property
+    def notes(self) -> list[str]:
+        return list(notes_on_greys(self.clipped, self.ct_windows))
+
+
+def notes_on_greys(clipped: int, ct_windows: Collection[Range]) -> Iterator[str]:
+    if clipped:
+        yield f"Clipped {counted(clipped)} to images.float-range."
+    if len(ct_windows) > 1:
+        yield (
+            f"The CT files are shown in {len(ct_windows)} different windows, so one tissue has "
+            "several greys. --set images.window=LOW,HIGH gives all one, in Hounsfield units."
+        )
 
 
 def decode_all(
     paths: Sequence[Path | None], source: Source, *, near: Path, report: Reporter | None = None
 ) -> Decoded:
-    """Decode every file into a scratch file on the disk of `near`."""
+    """Decode every file into a scratch file on the disk of `near`, on a scale fitted to them."""
     settings = source.images
-    extents: dict[int, Extent] = {}
-    ct_windows: set[Range] = set()
 
     def decode(row: int) -> None:
-        if not (path := paths[row]):
-            return
-        try:
-            content = _read(path, size, settings)
-            image, extent = _scaled(content, decoded.scale, settings)
-            decoded.images[row] = np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
-            if isinstance(content, Pixels) and content.ct_window:
-                ct_windows.add(content.ct_window)
-            if extent:
-                extents[row] = extent
-        # Decoders raise nearly every kind of error for a damaged file.
-        except Exception as error:
-            decoded.failures[row] = _why(path, error)
-            if isinstance(error, NoImage):
-                decoded.not_images.add(row)
+        if path := paths[row]:
+            decoded.decode(row, path, settings)
 
     with warnings.catch_warnings(action="ignore"):
         usual_size, guess = _sample(paths, settings)
         size = source.image_size or usual_size
         decoded = Decoded(scratch((len(paths), size, size, 3), near), guess)
         _in_parallel("Decoding images", decode, range(len(paths)), report)
+        extents = decoded.extents
         decoded.scale = scale = Scale.fit(extents.values(), settings)
         stale = [row for row, e in extents.items() if scale.range_for(e) != guess.range_for(e)]
         _in_parallel("Rescaling images", decode, stale, report)
-    _check_scale(decoded, extents, paths)
-    if len(ct_windows) > 1:
-        decoded.notes.append(
-            f"The CT files are shown in {len(ct_windows)} different windows, so one tissue has "
-            "several greys. --set images.window=LOW,HIGH gives all one, in Hounsfield units."
-        )
-    decoded.failures = dict(sorted(decoded.failures.items()))
+    decoded.check_scale(paths)
+    return decoded
+
+
+def decode_batch(files: Sequence[File], size: int, settings: ImageFiles) -> Decoded:
+    """Decode into memory, on the settings' scale. None is fitted, so no image affects another."""
+    images = np.zeros((len(files), size, size, 3), np.uint8)
+    decoded = Decoded(images, Scale(settings.bits, settings.float_range))
+    with warnings.catch_warnings(action="ignore"):
+        _in_parallel("", lambda row: decoded.decode(row, files[row], settings), range(len(files)))
+    decoded.check_scale(files)
     return decoded
 
 
@@ -109,7 +145,7 @@ def is_image(path: Path) -> bool:
 
 
 def _in_parallel(
-    task: str, work: Callable[[int], None], rows: Sequence[int], report: Reporter | None
+    task: str, work: Callable[[int], None], rows: Sequence[int], report: Reporter | None = None
 ) -> None:
     import joblib
 
@@ -137,23 +173,6 @@ def _sample(paths: Sequence[Path | None], settings: ImageFiles) -> tuple[int, Sc
             extents += [extent] if extent else []
     size = int(np.clip(np.median(sides or [0]), SMALLEST_SIZE, LARGEST_DEFAULT_SIZE))
     return size, Scale.fit(extents, settings)
-
-
-def _check_scale(
-    decoded: Decoded, extents: dict[int, Extent], paths: Sequence[Path | None]
-) -> None:
-    """Refuse what has more bits than the settings give. A float range may be exceeded."""
-    scale, clipped = decoded.scale, 0
-    for row, extent in extents.items():
-        black, white = scale.range_for(extent)
-        if scale.takes_float_range(extent):
-            clipped += extent.low < black or extent.high > white
-        elif extent.high > white and (path := paths[row]):
-            decoded.failures[row] = (
-                f"{path.name} has values up to {extent.high:.0f}, but images.bits is {scale.bits}"
-            )
-    if clipped:
-        decoded.notes.append(f"Clipped {counted(clipped)} to images.float-range.")
 
 
 def _read(path: Path, size: int, settings: ImageFiles) -> Image.Image | Pixels:
@@ -200,7 +219,11 @@ def _read_with_pillow(path: Path, size: int, limit: int, page: int = 0) -> Image
             orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
             return _with_channels(values, has_alpha=values.shape[2] != 3, orientation=orientation)
         file.draft(None, (4 * size, 4 * size))  # a large JPEG is decoded at a fraction of its size
-        image = ImageOps.exif_transpose(file)
+        return _upright(file)
+
+
+def _upright(image: Image.Image) -> Image.Image | Pixels:
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         return Pixels(np.asarray(image))
     if image.has_transparency_data:
@@ -247,11 +270,12 @@ def _with_channels(
     )
 
 
-def _why(path: Path, error: Exception) -> str:
+def _why(file: File | None, error: Exception) -> str:
+    name = file.name if isinstance(file, Path) else "the image"
     if isinstance(error, FileNotFoundError):
-        return f"the image {path} is missing"
+        return f"the image {file} is missing"
     if isinstance(error, Image.DecompressionBombError):
-        return f"{path.name} has far more pixels than the limit, images.most-pixels"
+        return f"{name} has far more pixels than the limit, images.most-pixels"
     if isinstance(error, Refused):
-        return f"{path.name} {error}"
-    return f"{path.name} cannot be read ({one_line(error)})"
+        return f"{name} {error}"
+    return f"{name} cannot be read ({one_line(error)})"

@@ -12,6 +12,8 @@ from fedunlearn.settings import ImageFiles, Range
 
 USUAL_BITS = (8, 10, 12, 14, 16)
 MAX_UINT16 = 2**16 - 1
+SCALE_SETTINGS = {"bits", "float_range", "window"}
+"""The fields of `ImageFiles` that decide an image's greys, and so belong to a trained model."""
 
 
 class Refused(Exception):
@@ -34,6 +36,10 @@ class Extent:
     kind: Literal["uint16", "integer", "float"]
     low: float
     high: float
+
+    @property
+    def needs_float_range(self) -> bool:
+        return self.kind == "float" or self.low < 0 or self.high > MAX_UINT16
 
 
 @dataclass(frozen=True)
@@ -76,15 +82,12 @@ class Scale:
 
     bits: int | None = None
     float_range: Range | None = None
-    integers_as_floats: bool = False
-    """Whether signed and 32-bit integers take `float_range`, and not `bits`."""
+    """If there is one, signed and 32-bit integers take it too, and not `bits`."""
 
     @classmethod
     def fit(cls, extents: Collection[Extent], given: ImageFiles) -> Self:
         """Return the scale that holds all of these images, where the settings give none."""
-        as_floats = given.float_range is not None or any(
-            e.low < 0 or e.high > MAX_UINT16 for e in extents if e.kind == "integer"
-        )
+        as_floats = given.float_range or any(e.needs_float_range for e in extents)
         wide = ("float", "integer") if as_floats else ("float",)
         bits, float_range = None, None
         if peaks := [e.high for e in extents if e.kind not in wide]:
@@ -93,10 +96,21 @@ class Scale:
         if floats := [e for e in extents if e.kind in wide]:
             low, high = min(0.0, *(e.low for e in floats)), max(1.0, *(e.high for e in floats))
             float_range = given.float_range or (low, high)
-        return cls(bits, float_range, as_floats)
+        return cls(bits, float_range)
 
     def takes_float_range(self, extent: Extent) -> bool:
-        return extent.kind == "float" or (extent.kind == "integer" and self.integers_as_floats)
+        return extent.kind == "float" or (extent.kind == "integer" and bool(self.float_range))
+
+    def check(self, extent: Extent) -> None:
+        """Refuse an image that this scale has no greys for. A float range may be exceeded."""
+        if extent.needs_float_range and not self.float_range:
+            raise Refused("has values of no known scale; give --set images.float-range=LOW,HIGH")
+        if self.takes_float_range(extent):
+            return
+        if not self.bits:
+            raise Refused("has more than 8 bits, and no known scale; give --set images.bits=N")
+        if extent.high >= 2**self.bits:
+            raise Refused(f"has values up to {extent.high:.0f}, but images.bits is {self.bits}")
 
     def range_for(self, extent: Extent) -> Range:
         if self.takes_float_range(extent):

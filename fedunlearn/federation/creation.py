@@ -52,8 +52,9 @@ def creating(
 ) -> Iterator[None]:
     """Write the server's files. The federation exists only if the caller's writes succeed too."""
     size, count = dataset.image_size, len(clients) or settings.clients
+    images = dataset.with_its_scale(settings.images)
     stored = settings.model_copy(
-        update={"clients": count, "image_size": size, "runtime": Runtime()}
+        update={"clients": count, "image_size": size, "images": images, "runtime": Runtime()}
     )
     created = Created(
         settings=stored, clients=clients, classes=dataset.classes, image_size=size, address=address
