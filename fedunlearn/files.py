@@ -1,5 +1,6 @@
 """Reads and writes files: atomically, for their owner alone, and with users' text kept as text."""
 
+import codecs
 import csv
 import hashlib
 import io
@@ -86,6 +87,13 @@ def spreadsheet(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) ->
     cells = ([_as_text(row.get(column)) for column in columns] for row in rows)
     csv.writer(text := io.StringIO()).writerows([columns, *cells])
     return text.getvalue().encode("utf-8-sig")
+
+
+def write_spreadsheet(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """Write rows as they come. A file's name may not be Unicode, and is then escaped."""
+    with replacing(path) as file:
+        text = codecs.getwriter("utf-8-sig")(file, "backslashreplace")
+        csv.writer(text).writerows(map(_as_text, row) for row in rows)
 
 
 def _as_text(cell: object) -> object:

@@ -18,6 +18,7 @@ from fedunlearn.cli import (
     deploy,
     forget,
     isolate,
+    predict,
     stored,
     train,
 )
@@ -38,6 +39,7 @@ app.command(epilog=forget.METHOD_HELP)(forget.forget)
 app.command()(forget.retrain)
 app.command()(stored.status)
 app.command()(stored.export)
+app.command()(predict.predict)
 app.command()(stored.report)
 app.command()(stored.verify)
 app.command()(backup.backup)

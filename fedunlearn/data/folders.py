@@ -77,6 +77,14 @@ def list_folder(root: Path) -> Listing:
     return Listing(root, entries, problems, notes, skips_other_files=True)
 
 
+def split_folders_in(root: Path) -> dict[Path, str]:
+    """Return the folders that are named for a split, whatever they hold, each with that name."""
+    tops = [top for top in _children(root) if top.is_dir()]
+    are_splits = _are_splits([top.name for top in tops])
+    mentioned = {top: _split_in(top.name) for top in tops if are_splits}
+    return mentioned | {top: top.name for top in tops if split_named(top.name)}
+
+
 def files_below(folder: Path, outer: Collection[Path] = ()) -> Iterator[Path]:
     """Yield the files at any depth, in order, past litter and past links that lead back up."""
     if (real := folder.resolve()) not in outer:

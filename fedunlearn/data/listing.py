@@ -87,7 +87,7 @@ def dataset_from(
     failures = {row: why for row, why in decoded.failures.items() if row not in skipped}
     problems = [
         *listing.problems,
-        *_problems_of_names(entries),
+        *problems_of_names(entries),
         *(f"{entries[row].where}: {why}." for row, why in failures.items()),
     ]
     notes = listing.notes + decoded.notes
@@ -101,14 +101,17 @@ def dataset_from(
     return dataset
 
 
-def _with_validation(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """Read the `eval` of `train`, `eval` and `test` as the validation split."""
-    names = {entry.split for entry in entries if entry.split}
+def splits_named(names: set[str]) -> dict[str, str]:
+    """Return each name's split. The `eval` of `train`, `eval` and `test` is for validation."""
     doubtful = {name for name in names if _split_word(name) in LAST_SPLITS}
     others = set(map(split_named, names - doubtful))
-    if "test" not in others or "validation" in others:
-        return entries
-    return [replace(e, split="validation") if e.split in doubtful else e for e in entries]
+    last = "validation" if "test" in others and "validation" not in others else "test"
+    return {name: last if name in doubtful else split_named(name) for name in names}
+
+
+def _with_validation(entries: Sequence[Entry]) -> Sequence[Entry]:
+    splits = splits_named({entry.split for entry in entries if entry.split})
+    return [replace(e, split=splits.get(e.split or "") or e.split) for e in entries]
 
 
 def _in_one_spelling(entries: Sequence[Entry]) -> list[Entry]:
@@ -153,7 +156,7 @@ def _split(entry: Entry) -> str:
     return split_named(entry.split or "train")
 
 
-def _problems_of_names(entries: Sequence[Entry]) -> Iterator[str]:
+def problems_of_names(entries: Sequence[Entry]) -> Iterator[str]:
     first: dict[tuple[str, object], Entry] = {}
     for entry in entries:
         problems = (*_problems_of_cells(entry), *_conflicts(entry, first))

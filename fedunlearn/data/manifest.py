@@ -4,7 +4,7 @@ import filecmp
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -24,17 +24,23 @@ PATIENT_BLANKS = BLANKS | {"none", "-"}
 """Either may name a class, but no patient."""
 FLAGS = {"1": 1, "true": 1, "0": 0, "false": 0, "-1": -1, "": 0}
 ONE_CLASS_EACH = "each image needs exactly one class"
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
+PARTS = tuple(Columns.model_fields)
+NO_LABEL = "unlabelled"
 
 
-def list_manifest(path: Path, source: Source) -> Listing:
-    """List a manifest's rows. Without an id column, a record's id is its image cell."""
-    table = _table(path, source.columns)
-    names = {part: _name_in(table, part, name) for part, name in dict(source.columns).items()}
+def list_manifest(path: Path, source: Source, parts: Collection[str] = PARTS) -> Listing:
+    """List these parts of a manifest's rows. Without an id column, an id is the image cell."""
+    columns = {part: name for part, name in source.columns if part in parts}
+    table = _table(path, columns)
+    names = {part: _name_in(table, part, name) for part, name in columns.items()}
     cells = {part: table.column(name) for part, name in names.items() if table.has(name)}
     used = set(map(heading, names.values()))
     unused = [title for title in table.titles if title and heading(title) not in used]
     notes = []
-    if "label" not in cells:
+    if "label" not in parts:
+        cells["label"], unused = [NO_LABEL] * len(table.rows), []
+    elif "label" not in cells:
         cells["label"], hot = _labels_from_one_hot(table, unused)
         unused = [title for title in unused if title not in hot]
         notes.append(f"The labels are read from the one-hot columns {', '.join(hot)}.")
@@ -178,14 +184,15 @@ def _name_in(table: Table, part: str, name: str) -> str:
     return next(filter(table.has, spellings), name)
 
 
-def _table(path: Path, columns: Columns) -> Table:
-    names, usual = dict(columns), dict(Columns())
+def _table(path: Path, names: dict[str, str]) -> Table:
+    usual = dict(Columns())
     needed = {p: n for p, n in names.items() if p in ("image", "label") or n != usual[p]}
     table = parse_table(text := read_text(path), needed.values(), path)
     if not text.strip():
         raise BadInput(f"{path} is empty.")
     if table is None and _starts_with_a_record(text, path):
-        raise BadInput(f'{path} has no header row; add one that names "image" and "label".')
+        titles = " and ".join(f'"{name}"' for name in needed.values())
+        raise BadInput(f"{path} has no header row; add one that names {titles}.")
     missing = {part: name for part, name in needed.items() if not (table and table.has(name))}
     if table is None or missing not in ({}, {"label": usual["label"]}):
         raise _no_columns(path, missing)

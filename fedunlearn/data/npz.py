@@ -1,11 +1,12 @@
 """Reads an `.npz` in MedMNIST's layout."""
 
+import io
 import math
 import shutil
 import zipfile
 import zlib
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,20 +38,70 @@ HIGHEST_COMPRESSION = 100
 
 def read_npz(path: Path, classes: list[str] | None = None, *, near: Path = Path()) -> Dataset:
     """Read an archive. Large images go to a scratch file on the disk of `near`."""
+    with _reading(path), zipfile.ZipFile(path) as index:
+        _check_size(path, index, near)
+        store, arrays = _unpack_images(index, near)
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                arrays |= {key: archive[key] for key in archive if key not in arrays}
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Save ids as a string array: pickles are never loaded"
+            ) from None
+        return dataset_of_arrays(arrays, classes, store)
+
+
+def image_prefixes(path: Path) -> dict[str, str]:
+    """Return what stands before `images` in each array of images, with that array's split."""
+    known = {"": "", **{f"{name}_": SPLITS[name] for name in NPZ_SPLITS}}
+    with _reading(path), zipfile.ZipFile(path) as index:
+        return {p: split for p, split in known.items() if f"{p}images.npy" in index.namelist()}
+
+
+def stream_npz(path: Path, prefix: str) -> Iterator[tuple[Names, Images]]:
+    """Yield one array's images with their ids, a few at a time. No label is read."""
+    key, ids_key = f"{prefix}images", f"{prefix}ids"
+    with _reading(path), zipfile.ZipFile(path) as index:
+        images = _Rows(path, index, key)
+        count, step = images.shape[0], max(1, CHUNK_BYTES // max(1, math.prod(images.shape[1:])))
+        ids = _Rows(path, index, ids_key) if f"{ids_key}.npy" in index.namelist() else None
+        if ids and (ids.shape[0], math.prod(ids.shape)) != (count, count):
+            raise ValueError(f"{ids_key} needs one string or integer for each of {count} images")
+        for start in range(0, count, step):
+            pixels = _checked_images(key, images.take(rows := min(step, count - start)))
+            given = {ids_key: ids.take(rows)} if ids else {}
+            yield _names(given, prefix, "ids", rows, start), pixels
+
+
+class _Rows:
+    """Reads an array of an open archive from its first row on."""
+
+    def __init__(self, path: Path, index: zipfile.ZipFile, key: str) -> None:
+        self._key, self._file, npy = key, index.open(f"{key}.npy"), np.lib.format
+        is_first = npy.read_magic(self._file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        self.shape, is_fortran, self._dtype = read_header(self._file)
+        if self._dtype.hasobject or not self.shape:
+            raise ValueError(f"{key} is no plain array of rows; pickles are never loaded")
+        if is_fortran:  # its rows are not stored one after another
+            _check_size(path, index, path)
+            self._file = io.BytesIO(npy.read_array(index.open(f"{key}.npy")).tobytes())
+
+    def take(self, rows: int) -> NDArray[Any]:
+        size = rows * math.prod(self.shape[1:]) * self._dtype.itemsize
+        if size > ALWAYS_ALLOWED_BYTES:
+            raise ValueError(f"{self._key} has shape {self.shape}, whose rows are too large")
+        if len(content := self._file.read(size)) < size:
+            raise EOFError(f"{self._key} ends early")
+        return np.frombuffer(content, self._dtype).reshape(rows, *self.shape[1:])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as index:
-            _check_size(path, index, near)
-            store, arrays = _unpack_images(index, near)
-        with np.load(path, allow_pickle=False) as archive:
-            arrays |= {key: archive[key] for key in archive if key not in arrays}
+        yield
     except (OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise BadInput(f"Cannot read {path}; is it truncated, or no .npz? ({error})") from None
-    except ValueError as error:
-        raise BadInput(
-            f"Cannot read {path} ({error}). Save ids as a string array: pickles are never loaded."
-        ) from None
-    try:
-        return dataset_of_arrays(arrays, classes, store)
     except ValueError as error:
         raise BadInput(f"Cannot use {path}: {error}.") from None
 
@@ -118,7 +169,7 @@ def dataset_of_arrays(
 
     sizes = {name: len(part) for name, part in zip(splits, labels, strict=True)}
     ids, patients, clients = (
-        np.concatenate([_names(arrays, name, kind, size) for name, size in sizes.items()])
+        np.concatenate([_names(arrays, f"{name}_", kind, size) for name, size in sizes.items()])
         for kind in ("ids", "patients", "clients")
     )
     _, first, repeats = np.unique(
@@ -156,18 +207,8 @@ def _split(arrays: Arrays, name: str) -> tuple[Images, Integers]:
     for key in (f"{name}_images", f"{name}_labels"):
         if key not in arrays:
             raise ValueError(f"it has no {key}")
-    images, labels = arrays[f"{name}_images"], arrays[f"{name}_labels"]
-    if images.ndim == 3:
-        images = images[..., None]
-    if images.ndim != 4 or images.shape[3] not in (1, 3):
-        raise ValueError(
-            f"{name}_images has shape {images.shape}; only 2D images with 1 or 3 channels, "
-            "channels last, are supported, not 3D volumes"
-        )
-    if images.dtype != np.uint8:
-        raise ValueError(f"{name}_images is {images.dtype}, not uint8 pixels from 0 to 255")
-    if images.shape[1] != images.shape[2] or not images.size:
-        raise ValueError(f"{name}_images has shape {images.shape}; it needs square images")
+    images = _checked_images(f"{name}_images", arrays[f"{name}_images"])
+    labels = arrays[f"{name}_labels"]
     if labels.ndim == 2 and labels.shape[1] > 1:
         is_one_hot = (np.count_nonzero(labels, axis=1) == 1) & (labels == 1).any(axis=1)
         if not is_one_hot.all():
@@ -183,12 +224,29 @@ def _split(arrays: Arrays, name: str) -> tuple[Images, Integers]:
     return images, labels.astype(np.int64).ravel()
 
 
-def _names(arrays: Arrays, split: str, kind: str, count: int) -> Names:
-    key = f"{split}_{kind}"
+def _checked_images(key: str, images: NDArray[Any]) -> Images:
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.ndim != 4 or images.shape[3] not in (1, 3):
+        raise ValueError(
+            f"{key} has images of shape {images.shape[1:]}; only 2D images with 1 or 3 channels, "
+            "channels last, are supported, not 3D volumes"
+        )
+    if images.dtype != np.uint8:
+        raise ValueError(f"{key} is {images.dtype}, not uint8 pixels from 0 to 255")
+    if images.shape[1] != images.shape[2] or not images.size:
+        raise ValueError(f"{key} has images of shape {images.shape[1:]}; it needs square images")
+    return images
+
+
+def _names(arrays: Arrays, prefix: str, kind: str, count: int, start: int = 0) -> Names:
+    """Return the names of `count` rows, the first of which is row `start` of its split."""
+    key = prefix + kind
     if key not in arrays:
         if kind != "ids":
             return np.full(count, "")
-        return np.strings.add("" if split == "train" else f"{split}/", np.arange(count).astype(str))
+        folder = "" if prefix == "train_" else prefix.replace("_", "/")
+        return np.strings.add(folder, np.arange(start, start + count).astype(str))
     values = arrays[key].ravel()
     if values.dtype.kind not in "iuUS" or len(values) != count:
         raise ValueError(f"{key} needs one string or integer for each of {count} images")
@@ -196,7 +254,7 @@ def _names(arrays: Arrays, split: str, kind: str, count: int) -> Names:
     names = np.array([canonical(name) for name in text.tolist()])
     blank = np.isin(np.strings.lower(names), list(BLANKS))
     if blank.any():
-        raise ValueError(f"{key} is empty, or NA, in row {blank.argmax()}")
+        raise ValueError(f"{key} is empty, or NA, in row {start + blank.argmax()}")
     if kind == "clients" and values.dtype.kind in "iu":
         return np.strings.add("client-", names)
     return names

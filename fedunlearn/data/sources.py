@@ -14,7 +14,7 @@ from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.folders import list_folder
 from fedunlearn.data.holdout import hold_out
 from fedunlearn.data.listing import dataset_from
-from fedunlearn.data.manifest import list_manifest
+from fedunlearn.data.manifest import MANIFEST_SUFFIXES, list_manifest
 from fedunlearn.data.npz import dataset_of_arrays, read_npz
 from fedunlearn.data.summary import duplicate_groups, flat_rows, notes_on_images
 from fedunlearn.data.thesis import BENCHMARKS
@@ -85,7 +85,7 @@ def _own(source: Source, near: Path, report: Reporter | None) -> Dataset:
         listing = list_folder(path)
     elif path.suffix.lower() == ".npz":
         return read_npz(path, near=near)
-    elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
+    elif path.suffix.lower() in MANIFEST_SUFFIXES:
         listing = list_manifest(path, source)
     else:
         raise BadInput(f"{path} is no folder, .csv or .npz; unpack it, or save it as CSV.")

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from fedunlearn.data.pixels import SCALE_SETTINGS
 from fedunlearn.errors import BadInput
+from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.events import Exported
 from fedunlearn.store.federation import Federation
 
@@ -13,24 +15,17 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
     check_target(file, ".safetensors")
     if file.parent.resolve() in [store.directory.resolve() for store, _ in federation.kept_files()]:
         raise BadInput(f"{file.parent} is for the federation's own models; export elsewhere.")
-    if state.model is None:
-        raise BadInput("No round has been trained yet, so there is no model to export.")
-    still_open = [request.id for request in state.open_requests]
-    if still_open and not force:
-        raise BadInput(
-            f"Request {still_open[0]} is open, so the model may still hold its data. "
-            "Serve it first, or pass --force."
-        )
+    current = usable_model(federation, force=force)
 
     from fedunlearn.models.classifier import Classifier
     from fedunlearn.models.hardware import Hardware
     from fedunlearn.models.weights_file import write_model
 
     model = Classifier.build(state.model_spec, Hardware())
-    model.load(federation.checkpoints.load(state.model))
+    model.load(federation.checkpoints.load(current))
     federation.reconcile()
     # Recorded first: a receipt may list an export that failed, but must never miss one.
-    federation.record(Exported(file=file.name, model=state.model.sha256))
+    federation.record(Exported(file=file.name, model=current.sha256))
     write_model(
         file,
         model,
@@ -38,11 +33,27 @@ def export_model(federation: Federation, file: Path, *, force: bool = False) -> 
         state.classes,
         sign=federation.signer.sign_export,
         retired_classes=[state.classes[label] for label in state.retired],
+        images=state.settings.images.model_dump(include=SCALE_SETTINGS, exclude_none=True),
         round=state.round,
-        open_requests=still_open,
+        open_requests=[request.id for request in state.open_requests],
         outstanding_requests=[request.id for request in state.outstanding],
         ledger_head=federation.head.hash,
     )
+
+
+def usable_model(federation: Federation, *, force: bool = False) -> Checkpoint:
+    """Return the current model, unless it may hold data that it should not."""
+    state = federation.state
+    if federation.rollbacks:
+        raise BadInput(federation.rollback_notice)
+    if state.model is None:
+        raise BadInput("No round has been trained yet, so there is no model.")
+    if state.open_requests and not force:
+        raise BadInput(
+            f"Request {state.open_requests[0].id} is open, so the model may still hold its data. "
+            "Serve it first, or pass --force."
+        )
+    return state.model
 
 
 def check_target(file: Path, suffix: str) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
 
 from fedunlearn.errors import BadInput
 from fedunlearn.files import write_atomically
@@ -14,10 +15,37 @@ from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.pretrained import weights_path
 from fedunlearn.models.small_maps import unfolded_weights
 from fedunlearn.models.weights import Weights, is_finite
-from fedunlearn.settings import ModelSpec
+from fedunlearn.schema import Document
+from fedunlearn.settings import Architecture, ImageFiles, ModelSpec
 
 WRAPPERS = ("module", "_orig_mod")
 """What `DataParallel`, `DistributedDataParallel` and `torch.compile` put before each name."""
+
+
+class ModelCard(Document):
+    """What it takes to use a model's weights. An export has it as metadata."""
+
+    architecture: Architecture
+    classes: list[str] = Field(min_length=2, max_length=100_000)
+    image_size: int = Field(ge=1, le=1024)
+    retired_classes: list[str] = []
+    images: ImageFiles = ImageFiles()
+    """The scale of files with more than 8 bits. Release 0.1 did not store it."""
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        classes, size = len(self.classes), self.image_size
+        return ModelSpec(architecture=self.architecture, classes=classes, image_size=size, seed=0)
+
+
+def read_card(file: Path) -> ModelCard:
+    try:
+        with safe_open(file, "pt") as archive:
+            metadata = archive.metadata() or {}
+        facts = {key: json.loads(metadata[key]) for key in ModelCard.model_fields & metadata.keys()}
+        return ModelCard.model_validate(facts, extra="ignore")
+    except (OSError, SafetensorError, ValueError, RecursionError):
+        raise BadInput(f"{file} is no model that `fedunlearn export` wrote.") from None
 
 
 def write_model(
