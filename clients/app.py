@@ -38,6 +38,7 @@ def redaction_mod(
 
 app = ClientApp(mods=[redaction_mod])
 app.query("requests")(polling.answer)
+app.query("model")(polling.take_model)
 
 
 @app.train()

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, RecordDict
 
 from clients.site import find_site
 from fedunlearn.errors import Damaged
 from fedunlearn.flower import messages
-from fedunlearn.flower.messages import MAX_FILINGS, PollIns, PollRes
+from fedunlearn.flower.messages import MAX_FILINGS, ModelIns, PollIns, PollRes
 from fedunlearn.store.mailbox import Mailbox, is_lost
 
 
@@ -26,7 +26,14 @@ def answer(message: Message, context: Context) -> Message:
         held={request: receipt.ledger_head for request, receipt in receipts.items()},
         lost=[receipt for receipt in receipts.values() if is_lost(receipt, ins.delivery.heard)],
         erased=erased,
+        wants_model=mailbox.wants_model.exists(),
         summary_head=kept and kept.head,
         summary=None if is_expected else kept,
     )
     return Message(messages.pack(reply), reply_to=message)
+
+
+def take_model(message: Message, context: Context) -> Message:
+    site = find_site(messages.unpack(message.content, ModelIns), context)
+    Mailbox(site).keep_model(messages.unpack_file(message.content))
+    return Message(RecordDict(), reply_to=message)

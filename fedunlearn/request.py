@@ -121,6 +121,7 @@ class Copy(Document):
     file: str
     model: str
     time: str
+    site: str | None = None
 
 
 class RequestStatus(Document):

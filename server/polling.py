@@ -1,11 +1,13 @@
 """Polls deployed sites for new requests, hands them receipts, and records what they confirm."""
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from flwr.app import Message
 
 from fedunlearn import clock
+from fedunlearn.errors import Failure
 from fedunlearn.federation.status import delivery_for
 from fedunlearn.flower import messages
 from fedunlearn.flower.messages import MAX_FILINGS, PollIns, PollRes
@@ -16,9 +18,10 @@ from fedunlearn.request import Request
 from fedunlearn.store import events, signing
 from fedunlearn.store.mailbox import KeptSummary
 from server.context import ServerContext
+from server.distribution import is_owed_model, send_model
 from server.requests import close_covered
 
-POLL_SECONDS = 30.0
+POLL_SECONDS, RESEND_SECONDS = 30.0, 3600.0
 FAREWELL_DAYS = 1
 SUMMARY = "ledger summary"
 
@@ -34,6 +37,7 @@ class _Holdings:
 class Poller:
     def __init__(self) -> None:
         self._complaints: set[str] = set()
+        self._resend_at: dict[str, float] = {}
         self._holdings: dict[str, _Holdings] = {}
 
     def ask(self, server: ServerContext, clients: Collection[str]) -> None:
@@ -45,10 +49,21 @@ class Poller:
                 server, [client for client in server.state.keys if client in asked]
             )
             self._record(server, replies)
+            self._send_models(server, replies)
             more = (c for c, r in replies.items() if len(r.filings) == MAX_FILINGS or r.lost)
             owed = (client for client in replies if self._is_owed(server, client))
             asked = {*more, *owed} if server.federation.head != before else set()
         self._revoke(server)
+
+    def _send_models(self, server: ServerContext, replies: Mapping[str, PollRes]) -> None:
+        for client, reply in replies.items():
+            is_owed = is_owed_model(server.state, client, asks=reply.wants_model)
+            if is_owed and self._resend_at.get(client, 0) <= time.monotonic():
+                try:
+                    send_model(server, client)
+                except Failure as error:
+                    self._resend_at[client] = time.monotonic() + RESEND_SECONDS
+                    self._complain(server, str(error))
 
     def outdated(self, server: ServerContext) -> list[str]:
         """List the active sites whose summary of the ledger is not the latest."""
@@ -172,6 +187,8 @@ class Poller:
         for client, reply in replies.items():
             if erased := state.unconfirmed(client, reply.erased):
                 confirmed.append(events.Erased(client=client, requests=erased))
+            if state.withdrawals.get(client) in erased:
+                confirmed += [events.CopyDeleted(file=c.file) for c in state.copies_at(client)]
             missing = state.undelivered(client, reply.held)
             confirmed += [
                 events.Delivered(request=request, ledger_head=reply.held[request])

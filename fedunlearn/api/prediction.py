@@ -26,8 +26,8 @@ from fedunlearn.models.weights_file import ModelCard, read_card, read_weights
 from fedunlearn.progress import Reporter
 from fedunlearn.settings import Columns, ImageFiles, Runtime, Source
 from fedunlearn.store.federation import Federation, exists
+from fedunlearn.store.mailbox import SITE_MODEL
 
-SITE_MODEL = "model.safetensors"
 AnyPath = str | os.PathLike[str]
 
 

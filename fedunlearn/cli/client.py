@@ -11,7 +11,7 @@ from fedunlearn.cli import options
 from fedunlearn.cli.display import REOPENED, err, out, progress_bars, show_notice, show_requests
 from fedunlearn.cli.forget import end_with
 from fedunlearn.configuration import gather, parse
-from fedunlearn.errors import Failure
+from fedunlearn.errors import BadInput, Failure
 from fedunlearn.request import RequestSpec
 from fedunlearn.runtime.resources import check_fit, this_machine
 from fedunlearn.settings import Runtime
@@ -152,6 +152,23 @@ def _stage(row: dict[str, Any]) -> str:
 def leave(directory: Directory, case: options.Case = None, as_json: options.Json = False) -> None:
     """Withdraw the site, and wait for its receipt. Then its key is revoked."""
     request(directory, everything=True, case=case, wait=True, as_json=as_json)
+
+
+@app.command()
+def fetch(directory: Directory) -> None:
+    """Get the current model, for `predict`. The server replaces it after each request."""
+    from fedunlearn.deployment.site import open_site
+
+    mailbox = Mailbox(open_site(directory)[0])
+    if mailbox.has_withdrawn:
+        raise BadInput("This site has withdrawn, and is sent no model.")
+    mailbox.wants_model.touch(0o600)
+    err.print("Waiting for the server. It sends the model once no request is open.")
+    while mailbox.wants_model.exists():
+        if not is_locked(directory):
+            raise Failure("The node is not running; it gets the model after `client start`.")
+        time.sleep(0.5)
+    out.print(f"Wrote {mailbox.model}.")
 
 
 @app.command()

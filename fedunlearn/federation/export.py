@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedunlearn.data.pixels import SCALE_SETTINGS
 from fedunlearn.errors import BadInput
+from fedunlearn.files import write_atomically
 from fedunlearn.store.checkpoints import Checkpoint
 from fedunlearn.store.events import Exported
 from fedunlearn.store.federation import Federation
@@ -11,23 +12,26 @@ from fedunlearn.store.federation import Federation
 
 def export_model(federation: Federation, file: Path, *, force: bool = False) -> None:
     """Write the current model for torchvision, signed. The caller holds the federation's lock."""
-    state = federation.state
     check_target(file, ".safetensors")
     if file.parent.resolve() in [store.directory.resolve() for store, _ in federation.kept_files()]:
         raise BadInput(f"{file.parent} is for the federation's own models; export elsewhere.")
-    current = usable_model(federation, force=force)
+    usable_model(federation, force=force)
+    write_atomically(file, record_export(federation, file.name))
 
+
+def record_export(federation: Federation, name: str, site: str | None = None) -> bytes:
+    """Record an export in the ledger, and return its content. `site` is one that will keep it."""
     from fedunlearn.models.classifier import Classifier
     from fedunlearn.models.hardware import Hardware
-    from fedunlearn.models.weights_file import write_model
+    from fedunlearn.models.weights_file import serialize_model
 
+    state, current = federation.state, usable_model(federation, force=True)
     model = Classifier.build(state.model_spec, Hardware())
     model.load(federation.checkpoints.load(current))
     federation.reconcile()
     # Recorded first: a receipt may list an export that failed, but must never miss one.
-    federation.record(Exported(file=file.name, model=current.sha256))
-    write_model(
-        file,
+    federation.record(Exported(file=name, model=current.sha256, site=site))
+    return serialize_model(
         model,
         state.model_spec,
         state.classes,

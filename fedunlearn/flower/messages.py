@@ -71,6 +71,13 @@ class PollRes(Document):
     summary_head: str | None = None
     summary: KeptSummary | None = None
     """The site's summary, if it is not the one that the server expected."""
+    wants_model: bool = False
+
+
+class ModelIns(SiteIns):
+    """Brings a site the current model, as a signed export."""
+
+    message_type = "query.model"
 
 
 class TrainIns(SiteIns):
@@ -234,6 +241,15 @@ def pack_models(models: Mapping[str, Weights]) -> dict[str, ArrayRecord]:
 def unpack_others(content: RecordDict, *, like: Weights) -> dict[str, Weights]:
     keys = sorted(key for key in content.array_records if key.startswith("model:"))
     return {key.removeprefix("model:"): unpack_model(content, like=like, key=key) for key in keys}
+
+
+def pack_file(content: bytes) -> ArrayRecord:
+    """Return a file as an array, which Flower sends in chunks."""
+    return ArrayRecord({"file": Array(np.frombuffer(content, np.uint8))})
+
+
+def unpack_file(content: RecordDict) -> bytes:
+    return content.array_records["file"]["file"].numpy().tobytes()
 
 
 def pack_reference(records: Records) -> dict[str, bytes]:

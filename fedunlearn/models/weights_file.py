@@ -9,7 +9,6 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
 from fedunlearn.errors import BadInput
-from fedunlearn.files import write_atomically
 from fedunlearn.models.classifier import MEAN, STD, Classifier
 from fedunlearn.models.hardware import Hardware
 from fedunlearn.models.pretrained import weights_path
@@ -48,16 +47,15 @@ def read_card(file: Path) -> ModelCard:
         raise BadInput(f"{file} is no model that `fedunlearn export` wrote.") from None
 
 
-def write_model(
-    file: Path,
+def serialize_model(
     model: Classifier,
     model_spec: ModelSpec,
     classes: Sequence[str],
     *,
     sign: Callable[[dict[str, str], Weights], dict[str, str]] | None = None,
     **facts: object,
-) -> None:
-    """Write the weights with metadata. Each fact is JSON, unless it is text already."""
+) -> bytes:
+    """Return safetensors with metadata. Each fact is JSON, unless it is text already."""
     facts |= {
         "mean": MEAN,
         "std": STD,
@@ -69,7 +67,7 @@ def write_model(
     tensors = unfolded_weights(model.network)
     if sign:
         metadata = sign(metadata, {name: tensor.numpy() for name, tensor in tensors.items()})
-    write_atomically(file, safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)
 
 
 def checked_start(model_spec: ModelSpec, weights: str | None) -> Weights | None:

@@ -191,6 +191,8 @@ class Exported(Document):
     kind: Literal["export", "backup"] = "export"
     file: str
     model: str
+    site: str | None = None
+    """The site that was sent it, to use."""
 
 
 class CopyDeleted(Document):

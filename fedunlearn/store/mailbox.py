@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from fedunlearn.errors import Damaged, reading
-from fedunlearn.files import write_atomically
+from fedunlearn.errors import Damaged, Failure, reading
+from fedunlearn.files import replacing, write_atomically
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Filing, Request, RequestStatus
 from fedunlearn.schema import Document
-from fedunlearn.store.signing import PUBLIC_KEY, is_signed
+from fedunlearn.store.signing import PUBLIC_KEY, is_signed, read_export_document
 from fedunlearn.store.site import Site
 
+SITE_MODEL = "model.safetensors"
 D = TypeVar("D", bound=Document)
 
 
@@ -51,6 +52,8 @@ class KeptSummary(Document):
 class Mailbox:
     def __init__(self, site: Site) -> None:
         self.site = site
+        self.model = site.directory / SITE_MODEL
+        self.wants_model = site.directory / "model.wanted"
         self._heard = site.directory / "heard.json"
         self._summary = site.directory / "summary.json"
         self._receipts = site.directory / "receipts"
@@ -94,6 +97,8 @@ class Mailbox:
             write_atomically(self._heard, heard.model_dump_json().encode())
         done = {request.id for request in delivery.erase}
         needed = [request.id for request in heard.requests if request.id not in done]
+        if any(request.kind == "client" for request in delivery.erase):
+            self.model.unlink(missing_ok=True)
         erased = []
         with suppress(Damaged):  # that stops its training, but the server must hear its requests
             erased = self.site.erase(delivery.erase, needed=needed)
@@ -101,6 +106,16 @@ class Mailbox:
             if self.is_genuine(text):
                 self._keep(Receipt.model_validate_json(text), text, heard)
         return erased
+
+    def keep_model(self, export: bytes) -> None:
+        """Put an export in the place of the site's copy, if the federation has signed it."""
+        with replacing(self.model) as draft:
+            draft.write(export)
+            draft.flush()
+            key = (self.site.directory / PUBLIC_KEY).read_text()
+            if not is_signed(read_export_document(Path(draft.name)), key):
+                raise Failure("the model does not have the federation's signature")
+        self.wants_model.unlink(missing_ok=True)
 
     def is_genuine(self, text: str) -> bool:
         """Check a receipt's signature. One of format 1 has none."""

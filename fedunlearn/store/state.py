@@ -109,6 +109,8 @@ class State:
         self.joined = dict.fromkeys(created.clients, 0)
         self.answered: dict[str, int] = {}
         """As in `joined`, the values are events' numbers."""
+        self.replaced = 0
+        """The number of the last event in which a request replaced the model."""
 
         self.heads: set[str] = set()
         """The hashes of all events, those that are known to be lost in a restore too."""
@@ -177,7 +179,7 @@ class State:
             case events.ScoredAtSites():
                 self.scored_at_sites.append(event)
             case events.Exported():
-                copy = Copy(kind=event.kind, file=event.file, model=event.model, time=entry.time)
+                copy = Copy(time=entry.time, **event.model_dump(exclude={"event"}))
                 self.copies[copy] = entry.number
             case events.CopyDeleted():
                 self.copies = {c: n for c, n in self.copies.items() if c.file != event.file}
@@ -226,7 +228,7 @@ class State:
         if event.contributors is not None:
             self.contributors = set(event.contributors)
         if event.model:
-            self.optimizer = None
+            self.optimizer, self.replaced = None, entry.number
         if is_retraining:
             if (done := self.retrainings.get(0)) and self.covers(done, self.requests):
                 self.optimizer = done.optimizer
@@ -345,6 +347,9 @@ class State:
         if (lead := self.mode.retraining_lead_days) is None:
             return None
         return clock.days_after(request.filed, max(0, self.settings.due_days - lead))
+
+    def copies_at(self, client: str) -> list[Copy]:
+        return [copy for copy in self.copies if copy.site == client]
 
     def training_at(self, server_round: int) -> Training:
         return self.schedules[max(first for first in self.schedules if first <= server_round)]

@@ -107,3 +107,16 @@ def test_a_diverging_learning_rate_is_named_as_the_cause(cli, tiny_file, tmp_pat
         "train", tmp_path / "f", "--dataset", tiny_file, *TINY, *sets("training.lr=1e9"), code=1
     )
     assert "diverged at every client in round 1" in done.err.splitlines()[-1]
+
+
+def test_a_changed_rate_holds_for_later_rounds_and_a_retraining_repeats_it(cli, tiny, tmp_path):
+    unchanged = shutil.copytree(tiny, tmp_path / "unchanged")
+    cli("train", unchanged, "--rounds", 4)
+    cli("train", tiny, "--rounds", 3, *sets("training.lr=0.001"))
+    cli("train", tiny, "--rounds", 4)
+    assert Federation(tiny).state.training_at(4).lr == 0.001
+    assert (changed := model_of(tiny)) != model_of(unchanged)
+    shutil.rmtree(tiny / "models")
+    cli("retrain", tiny)
+    assert model_of(tiny) == changed
+    assert "was created with" in cli("train", tiny, *sets("training.epochs=2"), code=2).err

@@ -18,6 +18,7 @@ from fedunlearn.errors import Failure
 from fedunlearn.evidence import attacks
 from fedunlearn.evidence.metrics import classification_metrics, with_result_keys
 from fedunlearn.evidence.outputs import Outputs, compute_outputs
+from fedunlearn.files import write_atomically
 from fedunlearn.methods import Method
 from fedunlearn.methods.task import Task
 from fedunlearn.models.augmentation import training_inputs
@@ -25,7 +26,7 @@ from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.hardware import Hardware, seeded
 from fedunlearn.models.training import batches, descend
 from fedunlearn.models.weights import Weights, is_finite
-from fedunlearn.models.weights_file import checked_start, read_weights, write_model
+from fedunlearn.models.weights_file import checked_start, read_weights, serialize_model
 from fedunlearn.progress import Progress, Reporter
 from fedunlearn.randomness import stream
 from fedunlearn.schema import Metrics, digest_of
@@ -81,7 +82,9 @@ class Trainer:
                 raise Failure(f"Training the {name} model diverged; lower training.lr.")
             self.cache.mkdir(parents=True, exist_ok=True)
             seconds = time.perf_counter() - started
-            write_model(file, model, self.model_spec, self.classes, seconds=seconds)
+            write_atomically(
+                file, serialize_model(model, self.model_spec, self.classes, seconds=seconds)
+            )
         with safe_open(file, "numpy") as archive:
             return TrainedModel(self._load(file), float(archive.metadata()["seconds"]), file)
 

@@ -14,7 +14,7 @@ from fedunlearn.configuration import Overrides, Section, keys, parse, split_off
 from fedunlearn.data.sources import load_dataset
 from fedunlearn.files import make_private, write_atomically
 from fedunlearn.methods import PREFIX, Method, find_method
-from fedunlearn.models.weights_file import write_model
+from fedunlearn.models.weights_file import serialize_model
 from fedunlearn.progress import Notice, Progress, Reporter
 from fedunlearn.schema import Metrics
 from fedunlearn.store.lock import check_own, locked
@@ -81,8 +81,11 @@ def _results(
         figures, file = benchmark.figures(model, seconds), folder / f"{method.name}.safetensors"
         file.unlink(missing_ok=True)
         if not figures.get("diverged"):
-            write_model(
-                file, model, benchmark.model_spec, benchmark.splits.classes, method=method.name
+            write_atomically(
+                file,
+                serialize_model(
+                    model, benchmark.model_spec, benchmark.splits.classes, method=method.name
+                ),
             )
             figures["weights"] = str(file)
         yield {"method": method.name, **figures, "settings": settings.model_dump()}
