@@ -13,9 +13,9 @@ from tests.support.pages import report_of
 
 @pytest.fixture
 def with_held_out(cli, tiny_arrays, tmp_path):
-    """North has 40 validation and 21 test images, south 20 and 9, and west none."""
+    """North has 21 test images, and south 9 and the validation images. West has none."""
     owners = {
-        "val_clients": np.repeat(["north", "south"], [40, 20]),
+        "val_clients": ["south"] * 60,
         "test_clients": np.repeat(["north", "south"], [21, 9]),
         "val_ids": [f"val-{row}" for row in range(60)],
         "test_ids": [f"test-{row}" for row in range(30)],
@@ -37,7 +37,7 @@ def test_sites_score_their_own_held_out_images_and_never_train_on_them(
     assert [client for client, kind in cli.grid.sent if kind == "evaluate"] == ["north", "south"]
     sites = cli.status(with_held_out)["sites"]
     assert {site: list(splits) for site, splits in sites.items()} == {
-        "north": ["validation", "test"],
+        "north": ["test"],
         "south": ["validation"],
     }
     cli(
@@ -58,19 +58,19 @@ def test_sites_score_their_own_held_out_images_and_never_train_on_them(
 def test_a_withdrawal_is_not_shown_by_a_second_score_of_the_same_model(
     cli, with_held_out, tmp_path
 ):
-    done = cli("forget", with_held_out, "--client=north", "--records", id_file(tmp_path, ["val-3"]))
+    done = cli("forget", with_held_out, "--client=north", "--records", id_file(tmp_path, ["test-3"]))
     assert "Selected 1 record at north" in done.err
     cli("train", with_held_out)
-    assert cli.status(with_held_out)["sites"]["north"]["validation"]["records"] == 40
+    assert cli.status(with_held_out)["sites"]["north"]["test"]["records"] == 21
     cli("train", with_held_out, "--rounds", 3)
-    assert cli.status(with_held_out)["sites"]["north"]["validation"]["records"] == 39
+    assert cli.status(with_held_out)["sites"]["north"]["test"]["records"] == 20
     assert not np.load(with_held_out / "clients/north/records/images.npy")[30 + 3].any()
 
 
 def test_no_figure_is_that_of_a_deleted_model(cli, with_held_out):
     before = curves_of(with_held_out)
     assert [row["round"] for row in before] == ["1", "2"]
-    cli.forget(with_held_out, "north", "--patient=patient-3", "--method=fed-finetune")
+    cli.forget(with_held_out, "north", "--patient=patient-3", "--method=finetune")
     assert cli.status(with_held_out)["sites"] == {}
     cli("retrain", with_held_out)
     status, after = cli.status(with_held_out), curves_of(with_held_out)
