@@ -10,10 +10,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from fedunlearn.configuration import Overrides, Section, parse
 
+FOR_SKEW: Overrides = {"training.freeze-norm-after": 2, "training.clip": 2.0}
 RECIPES: dict[str, Overrides] = {
-    "scratch": {},
-    "fine-tuning": {},
+    "scratch": FOR_SKEW | {"training.prior": 0.5},
+    "fine-tuning": FOR_SKEW | {"training.prior": 1.0, "training.lr": 0.005},
 }
+SERVER_MOMENTUM = 0.7
 SCHEDULE = ("lr", "decay_after", "decay", "decay_floor")
 """The fields of `Training` that can be changed for later rounds."""
 STRATEGY_NAMES = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedmedian")
@@ -192,7 +194,7 @@ class Aggregation(Section):
 
     lr: float | None = Field(None, gt=0)
     """The server's rate. Each strategy has its own default."""
-    momentum: float = Field(0.7, ge=0, lt=1)
+    momentum: float | None = Field(None, ge=0, lt=1)
     proximal_mu: float = Field(0.01, gt=0)
 
 
@@ -265,7 +267,11 @@ class Settings(Source):
     def for_new_federation(cls, given: Overrides) -> Self:
         """Validate settings, and fill in those of the recipe that they name or imply."""
         recipe = given.get("recipe", "fine-tuning" if "model.weights" in given else "scratch")
-        return parse(cls, {"recipe": recipe} | RECIPES.get(recipe, {}) | given)
+        settings = parse(cls, given := {"recipe": recipe} | RECIPES.get(recipe, {}) | given)
+        # Stored updates are for `fedrecovery`, which can undo only a plain mean.
+        if (recipe, settings.strategy, settings.store_updates) == ("scratch", "fedavg", False):
+            return parse(cls, {"aggregation.momentum": SERVER_MOMENTUM} | given)
+        return settings
 
     @field_validator("strategy")
     @classmethod

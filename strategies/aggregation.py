@@ -22,8 +22,9 @@ from fedunlearn.flower import messages
 from fedunlearn.models.weights import WeightedMean, Weights
 from fedunlearn.settings import Aggregation, Settings
 
+FEDAVGM_MOMENTUM = 0.9
 ADAPTIVE_LR = 0.01
-"""The server's rate for ResNet18 in Reddi et al., "Adaptive Federated Optimization" (2021)."""
+"""Both are as for ResNet18 in Reddi et al., "Adaptive Federated Optimization" (2021)."""
 STRUCTURE = "structure"
 
 
@@ -43,10 +44,21 @@ class StreamingFedAvg(FedAvg):
         return messages.pack_arrays(mean.result()), metrics
 
 
+class StreamingFedAvgM(FedAvgM, StreamingFedAvg):
+    """Flower's server momentum, on the streaming mean."""
+
+
+def _with_momentum(own: Aggregation, usual: float) -> Strategy:
+    momentum = usual if own.momentum is None else own.momentum
+    if not (momentum or own.lr):
+        return StreamingFedAvg()
+    return StreamingFedAvgM(server_learning_rate=own.lr or 1, server_momentum=momentum)
+
+
 STRATEGIES: dict[str, Callable[[Aggregation], Strategy]] = {
-    "fedavg": lambda own: StreamingFedAvg(),
+    "fedavg": lambda own: _with_momentum(own, 0),
     "fedprox": lambda own: FedProx(proximal_mu=own.proximal_mu),
-    "fedavgm": lambda own: FedAvgM(server_learning_rate=own.lr or 1, server_momentum=own.momentum),
+    "fedavgm": lambda own: _with_momentum(own, FEDAVGM_MOMENTUM),
     "fedadam": lambda own: FedAdam(eta=own.lr or ADAPTIVE_LR),
     "fedyogi": lambda own: FedYogi(eta=own.lr or ADAPTIVE_LR),
     "fedmedian": lambda own: FedMedian(),

@@ -65,8 +65,9 @@ class Plan(Document):
             )
         if self.needs is Needs.HISTORY and not state.settings.store_updates:
             raise BadInput(f"{self.method} needs a federation trained with store-updates=true.")
-        if self.needs is Needs.HISTORY and state.settings.strategy not in ("fedavg", "fedprox"):
-            raise BadInput(f"{self.method} undoes a plain mean, not {state.settings.strategy}.")
+        is_mean = state.settings.strategy in ("fedavg", "fedprox")
+        if self.needs is Needs.HISTORY and (state.settings.aggregation.momentum or not is_mean):
+            raise BadInput(f"{self.method} needs fedavg or fedprox, without server momentum.")
 
     def serving(self, requests: Sequence[Request], state: State) -> "Forget":
         step = Forget(requests=requests, **dict(self))

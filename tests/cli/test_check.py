@@ -305,3 +305,38 @@ def test_a_folders_files_are_told_by_what_they_are(check):
     assert check("data")["classes"] == {"a": 12, "b": 14}
     Path("data/b/cut.dcm").write_bytes(Path("data/b/scan.img").read_bytes()[:-524])
     assert "truncated" in check("data", code=2)["problems"][0]
+
+
+def test_train_shows_its_decoding_and_the_classes(cli):
+    shown = cli("train", "f", "--dataset", folders("a", "b"), "--clients=2", "--rounds=1", *SMALL)
+    assert "Decoding images 24/24" in shown.err
+    assert "2 classes: a (12), b (12)." in shown.out
+
+
+def test_a_client_name_that_is_too_long_for_a_folder_is_refused(cli, check):
+    file = table(label=AB, client=repeated("a", "Больница" * 8))
+    assert "too long" in check(file, code=2)["problems"][0]
+    assert "too long" in cli("train", "f", "--dataset", file, code=2).err
+    assert not Path("f").exists()
+
+
+@pytest.mark.parametrize("flag", ["--records", "--patients"])
+def test_a_list_finds_numbers_that_the_manifest_has_as_floats(flag, cli):
+    numbers = [f"{row}.0" for row in range(COUNT)]
+    file = table(label=AB, id=numbers, patient=numbers)
+    cli("train", "f", "--dataset", file, "--clients=2", "--rounds=1", *SMALL)
+    first = ids_at(Path("f"), "client-0")[0]
+    Path("list").write_text(first.removesuffix(".0"))
+    result = cli("forget", "f", "--client=0", flag, "list", "--dry-run", code=None)
+    assert "1 record at client-0" in result.out + result.err
+
+
+def test_a_site_takes_its_operators_scale_and_classes(cli):
+    for party, top, labels in [("server", 4000, ["0", "1"]), ("site", 2000, ["0.0", "1.0"])]:
+        for name in crossed(" ".join(labels), "1.tif 2.tif 3.tif 4.tif"):
+            (file := Path(f"{party}-images", name)).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.full((8, 8), top, np.float32)).save(file)
+    cli("deploy", "create", "server", "--address=127.0.0.1:9443", "--dataset=server-images")
+    joined = cli("client", "join", "site", "server/invitation.json", "--dataset=site-images")
+    assert "2 classes: 0 (4), 1 (4)." in joined.out
+    assert np.load("site/records/images.npy").max() == pytest.approx(127.5, abs=0.5)

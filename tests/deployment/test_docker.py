@@ -77,7 +77,7 @@ def test_every_command_of_a_service_is_one_that_the_cli_takes(service: Service) 
     assert calls_of(service)
     for call in calls_of(service):
         given = parsed(call)
-        assert str(given["directory"]) == directory
+        assert str(given.get("directory") or given["path"]) == directory
         parse(Runtime, gather(None, given.get("pairs") or []), prefix="runtime.")
 
 

@@ -58,7 +58,9 @@ def test_sites_score_their_own_held_out_images_and_never_train_on_them(
 def test_a_withdrawal_is_not_shown_by_a_second_score_of_the_same_model(
     cli, with_held_out, tmp_path
 ):
-    done = cli("forget", with_held_out, "--client=north", "--records", id_file(tmp_path, ["test-3"]))
+    done = cli(
+        "forget", with_held_out, "--client=north", "--records", id_file(tmp_path, ["test-3"])
+    )
     assert "Selected 1 record at north" in done.err
     cli("train", with_held_out)
     assert cli.status(with_held_out)["sites"]["north"]["test"]["records"] == 21

@@ -92,7 +92,7 @@ def test_momentum_carries_over_from_one_command_to_the_next(train, cli, tmp_path
     second, updates = flat_model(directory)["parameters"], spy_on_updates(cli)
     cli("train", directory, "--rounds", 3)
     mean = np.mean([update["parameters"] for update in updates], axis=0)
-    expected = mean + 0.7 * (second - first)
+    expected = mean + 0.9 * (second - first)
     assert np.allclose(flat_model(directory)["parameters"], expected, atol=1e-5)
 
 
