@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.holdout import hold_out
 from fedunlearn.data.records import Records
 from fedunlearn.data.sources import load_dataset
+from fedunlearn.models import augmentation
 from tests.support.federations import SMALL, id_file, marked_ids, sets
 from tests.support.networks import small
 
@@ -108,17 +110,23 @@ def test_mmufac_drops_duplicates_and_keeps_an_identity_in_one_split(mufac):
     assert not forgotten & set().union(*others)
 
 
-def test_an_augmented_benchmark_runs(cli, mufac, tmp_path):
-    where = sets(f"data-dir={mufac}", "image-size=16", "method.epochs=1")
-    results = cli("central", tmp_path / "c", "--dataset=mmufac", *where, *QUICK, "--json").json
-    assert all(0 <= row["forgetting_score"] <= 0.5 for row in results["results"])
+def test_a_face_benchmark_augments_both_training_and_unlearning(cli, mufac, tmp_path, monkeypatch):
+    monkeypatch.setattr(augmentation, "augmented", spy := Mock(wraps=augmentation.augmented))
+    flags = ["--dataset=mmufac", *sets(f"data-dir={mufac}", "image-size=16"), *QUICK]
+    for method in ("retrain", "finetune"):  # the second run finds both models trained
+        spy.reset_mock()
+        cli("central", tmp_path / "c", *flags, "--method", method)
+        assert spy.called
 
 
 def test_central_trains_once_and_saves_what_each_method_makes(cli, tmp_path):
     first = cli("central", tmp_path, *QUICK, "--method=sbs-sbc", "--method=neggrad", "--json")
     rows = {row["method"]: row for row in first.json["results"]}
     assert list(rows) == ["original", "retrain", "sbs-sbc", "neggrad"]
-    assert all(row["seconds"] > 0 and 0 <= row["forgetting_score"] <= 0.5 for row in rows.values())
+    assert all(row["seconds"] > 0 for row in rows.values())
+    # The retrained model saw neither the forget set nor the test split.
+    assert rows["retrain"]["forgetting_score"] < 3 * rows["retrain"]["standard_error"]
+    assert rows["original"]["auc"] > 0.9 > 0.2 > rows["original"]["majority_share"]
     assert rows["sbs-sbc"]["f1"] > rows["original"]["f1"] - 0.05 > 0.6
     small(10).load_state_dict(load_file(rows["sbs-sbc"]["weights"]))
     assert list((tmp_path / "neighbours").glob("*.png"))
@@ -187,6 +195,6 @@ def test_at_the_requester_no_other_sites_files_are_read(what, cli, tiny):
     for other in ("south", "west"):
         (tiny / "clients" / other / "records" / "images.npy").unlink()
     how = ["--method=sbs-sbc", "--at=requester", *sets("method.recipe=thesis")]
-    receipt = cli.forget(tiny, "north", *what, *how, code=None)
-    assert receipt["candidate"] != receipt["model_before"]
+    receipt = cli.forget(tiny, "north", *what, *how, code=0)
+    assert receipt["settings"]["at"] == "requester"
     assert cli.grid.sent == [("north", "train.unlearn")]

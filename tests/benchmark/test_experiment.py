@@ -13,6 +13,7 @@ from fedunlearn.benchmark.central.settings import Central
 from fedunlearn.benchmark.experiment.evaluator import Evaluator
 from fedunlearn.benchmark.experiment.grid import read_grid
 from fedunlearn.configuration import parse, split_off
+from fedunlearn.evidence.metrics import METRICS
 from fedunlearn.runtime.job import Plan
 from fedunlearn.settings import Guard, Settings
 
@@ -97,7 +98,7 @@ methods:
   - {method: fedquit, scenarios: class, audit: true, options: {audit: {relearning-rounds: 1}}}
   - {method: fedquit, scenarios: few, settings: {lr: 0}}
   - {method: fed-finetune, seeds: 5}
-metrics: [retain-accuracy, class-recall, mia-rate, attention]
+metrics: [retain-accuracy, class-recall, mia-rate, attention, auc, prediction-agreement]
 published:
   digits, class, retrain: {class-recall: none at all}
 """
@@ -118,7 +119,9 @@ def test_a_federated_grid_retrains_once_and_measures_each_model(cli, tmp_path, m
         assert figures["few", "fedquit"][metric] == figures["few", "original"][metric]
     assert figures["class", "retrain"]["class_recall"] == 0
     assert "flagged" in figures["class", "fedquit"]
-    assert (tmp_path / "out/grid.md").read_text().count("none at all") == 1
+    page = (tmp_path / "out/grid.md").read_text()
+    assert "| MIA success rate | AUC | Agreement with the retrained model |" in page
+    assert page.count("none at all") == 1
     assert (tmp_path / "out/grid-1-attention.png").exists()
     assert not list((tmp_path / "out/cache/candidates").iterdir())
 
@@ -139,6 +142,14 @@ def test_a_federated_grid_retrains_once_and_measures_each_model(cli, tmp_path, m
 def test_a_mistake_anywhere_in_a_grid_shows_before_any_training(text, cause, cli, tmp_path):
     assert cause in run(cli, tmp_path, text, code=2).err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_grid_takes_every_metric_under_each_of_its_names(tmp_path):
+    names = ["f1", "MIA-rate", "difference_auc", "test_accuracy"]
+    known = ["weighted_f1", "mia_success_rate", "difference_attack_auc", "accuracy"]
+    for given, expected in ((names, known), (list(METRICS), list(METRICS))):
+        (file := tmp_path / "grid.yaml").write_text(f"methods: neggrad\nmetrics: {given}")
+        assert read_grid(file, {}).metrics == expected
 
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.yaml")), ids=lambda file: file.stem)

@@ -12,6 +12,7 @@ import pytest
 from fedunlearn.methods import methods
 from fedunlearn.store.federation import Federation
 from tests.support.commands import run
+from tests.support.federations import model_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -47,15 +48,14 @@ def _installed_method(tmp_path, monkeypatch):
     methods.cache_clear()
 
 
-def test_a_method_from_another_package_is_found_and_guarded(_installed_method, cli, tiny):
-    how = ["--class", "1", "--method", "random-labels", "--set"]
-    assert (
-        "method.steps" in cli("forget", tiny, "--client=north", *how, "method.step=2", code=2).err
-    )
-    receipt = cli.forget(tiny, "north", *how, "method.steps=2", code=None)
-    assert (receipt["method"], receipt["settings"]["steps"]) == ("random-labels", 2)
-    assert receipt["candidate"] != receipt["model_before"]
-    assert receipt["forget_set"]["conclusions"]
+def test_a_method_from_another_package_is_found_and_guarded(_installed_method, cli, marked):
+    before, how = model_of(marked), ["--class", "7", "--method", "random-labels", "--set"]
+    mistake = cli("forget", marked, "--client=client-2", *how, "method.step=2", code=2)
+    assert "method.steps" in mistake.err
+    receipt = cli.forget(marked, "client-2", *how, "method.steps=1", code=3)
+    assert (receipt["method"], receipt["settings"]["steps"]) == ("random-labels", 1)
+    assert "still gives the class" in receipt["refusals"][0]
+    assert model_of(marked) == before
 
 
 def test_a_patient_is_forgotten_from_a_manifest(cli, tmp_path, monkeypatch):

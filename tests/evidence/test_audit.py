@@ -5,7 +5,15 @@ import shutil
 import pytest
 
 from tests.support.cli import Cli
-from tests.support.federations import id_file, ids_at, marked_ids, model_of, sets
+from tests.support.federations import (
+    MARKED_DIGITS,
+    SMALL,
+    id_file,
+    ids_at,
+    marked_ids,
+    model_of,
+    sets,
+)
 
 ONE_ROUND = sets("audit.relearning-rounds=1")
 UNCHANGED = [
@@ -24,6 +32,14 @@ def audit(cli, directory, *how, code):
 
 def outcomes(receipt):
     return {t["name"]: t["outcome"] for tests in receipt["audit"]["tests"].values() for t in tests}
+
+
+@pytest.fixture(scope="module")
+def _marked(tmp_path_factory):
+    """The marked federation with the small network, because each audit trains it again."""
+    directory = tmp_path_factory.mktemp("marked") / "federation"
+    Cli()("train", directory, *MARKED_DIGITS, *SMALL)
+    return directory
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +82,8 @@ def test_the_audit_involves_the_other_clients_and_the_unlearning_does_not(cli, a
     assert len(list((audited / "models").iterdir())) == 1
     cli("report", audited)
     page = (audited / "report.html").read_text()
-    assert "confirmed against a retrained model" in page
+    assert receipt["reasons"][0] in page
+    assert "AUC, on the test split" in page
     assert page.count("data:image/png") == 16
 
 

@@ -23,7 +23,7 @@ def test_help_lists_each_method_with_what_it_needs(cli):
 
 def test_fine_tuning_is_training_on_without_the_data(cli, tiny, tmp_path):
     what = ["--patient", "patient-3", "--method", "fed-finetune", *sets("method.rounds=2")]
-    candidate = cli.forget(tiny, "north", *what, "--dry-run", code=None)["candidate"]
+    candidate = cli.forget(tiny, "north", *what, "--dry-run")["candidate"]
     cli.grid.tamper = lambda client, reply: None
     cli("forget", tiny, "--client", "north", "--patient", "patient-3", code=1)
     cli.grid.tamper = lambda client, reply: reply
@@ -32,7 +32,7 @@ def test_fine_tuning_is_training_on_without_the_data(cli, tiny, tmp_path):
 
 
 def test_recovery_rounds_follow_a_method_and_are_measured(cli, tiny):
-    receipt = cli.forget(tiny, "north", "--patient", "patient-3", "--recovery-rounds", 1, code=None)
+    receipt = cli.forget(tiny, "north", "--patient", "patient-3", "--recovery-rounds", 1)
     kinds = [kind for _, kind in cli.grid.sent]
     assert kinds == ["train.unlearn", "train", "train", "train", "evaluate.candidate"]
     assert receipt["traffic"]["contacted"] == ["north", "south", "west"]
@@ -62,7 +62,7 @@ def test_fedcdp_hurts_the_class_more_than_the_others(cli, marked):
     how = ["--method", "fedcdp", "--dry-run", *sets("method.rounds=0", "method.share=0.02")]
     gaps = []
     for label in "0123456789":
-        receipt = cli.forget(marked, "client-2", "--class", label, *how, code=None)
+        receipt = cli.forget(marked, "client-2", "--class", label, *how, code=3)
         recall = receipt["validation"]["after"]["recall"]
         own = recall.pop(label)
         gaps.append(np.mean(list(recall.values())) - own)
@@ -143,6 +143,6 @@ def test_pga_stays_in_its_ball():
 @pytest.mark.parametrize(("method", "setting"), [("fedquit", "epochs=8"), ("pga", "batch-size=16")])
 def test_a_rival_takes_the_label_away_at_the_requester_alone(method, setting, cli, marked):
     what = ["--class", "7", "--method", method, *sets(f"method.{setting}")]
-    rate = cli.forget(marked, "client-2", *what, code=None)["forget_set"]["of_class"]["label_rate"]
+    rate = cli.forget(marked, "client-2", *what, code=3)["forget_set"]["of_class"]["label_rate"]
     assert rate["after"] < 0.25 < rate["before"]
     assert cli.grid.contacted == {"client-2"}

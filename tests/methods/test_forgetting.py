@@ -13,7 +13,7 @@ from fedunlearn.evidence import guard
 from fedunlearn.methods.blocks.calibration import fewest_to_move
 from fedunlearn.methods.maverick_paper import sensitivity
 from fedunlearn.models.training import descend
-from tests.support.federations import MARKED_DIGITS, id_file, ids_at, marked_ids, model_of, sets
+from tests.support.federations import SMALL, id_file, ids_at, marked_ids, model_of, sets
 
 
 def test_eq_4_matches_a_case_worked_out_by_hand():
@@ -41,6 +41,7 @@ def test_a_marker_goes_and_stays_gone(withdraw, cli, marked):
         assert after["accuracy"] >= before["accuracy"] - 0.025
 
 
+@pytest.mark.slow
 def test_a_marker_stays_gone_through_long_rounds(cli, tmp_path):
     long = sets("training.epochs=3", "training.decay-after=3")
     marker = sets("scenario.marker.share=0.6", "scenario.marker.shade=255")
@@ -63,7 +64,8 @@ def test_a_class_goes_and_stays_gone(cli, marked):
 
 def test_a_class_leaves_with_its_only_holder(cli, tmp_path):
     owner = sets("scenario.class-owner.label=4", "scenario.class-owner.client=client-1")
-    cli("train", tmp_path / "f", *MARKED_DIGITS, "--clients", 2, "--rounds", 6, *owner)
+    schedule = sets("training.batch-size=32", "training.decay-after=6")
+    cli("train", tmp_path / "f", "--clients", 2, "--rounds", 6, *SMALL, *schedule, *owner)
     assert cli.status(tmp_path / "f")["test"]["recall"]["4"] > 0.3
     receipt = cli.forget(tmp_path / "f", "client-1", "--all", *sets("guard.budget=5"))
     assert (receipt["verdict"], receipt["classes_gone"]) == ("suppressed", ["4"])
@@ -182,7 +184,7 @@ def test_records_filed_again_in_pieces_overrule_no_refusal(cli, marked, tmp_path
     first = cli.forget(marked, "client-0", "--records", id_file(tmp_path, ids), *idle, code=3)
     for piece in (ids[:9], ids[9:]):
         what = ["--client", "client-0", "--records", id_file(tmp_path, piece)]
-        cli("forget", marked, *what, *idle, code=None)
+        cli("forget", marked, *what, *idle)
     again = cli("forget", marked, "--request", first["request"], *idle, "--json", code=3).json
     assert first["verdict"] == again["verdict"] == "not-forgotten"
     assert again["status"] == "open"

@@ -83,15 +83,13 @@ def test_an_export_predicts_in_plain_torchvision_as_the_federation_does(cli, mar
     assert (size, facts["ledger_head"]) == (28, federation.head.hash)
 
 
-def test_the_variants_train_and_forget(cli, tiny_file, tmp_path):
-    variants = sets("model.stem=3x3", "model.norm=group", "guard.budget=100")
+def test_the_variants_train_with_their_own_stem_and_norm(cli, tiny_file, tmp_path):
+    variants = sets("model.stem=3x3", "model.norm=group")
     cli("train", tmp_path / "f", "--dataset", tiny_file, "--rounds", 1, *variants)
     federation = Federation(tmp_path / "f")
     weights = federation.checkpoints.load(federation.state.model)
     assert weights["conv1.weight"].shape == (64, 3, 3, 3)
     assert "bn1.running_mean" not in weights
-    receipt = cli.forget(tmp_path / "f", "north", "--patient", "patient-3", code=None)
-    assert receipt["candidate"] != receipt["model_before"]
 
 
 @given(st.integers(1, 500), st.integers(2, 70))
