@@ -4,6 +4,7 @@ title: Audits
 mode: federated
 datasets: [bloodmnist]
 settings:
+  recipe: plain
   store-updates: true
   scenario: {marker: {share: 0.4}}
 scenarios:

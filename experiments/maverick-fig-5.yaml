@@ -4,6 +4,7 @@ mode: federated
 datasets: [bloodmnist, dermamnist]
 seeds: [0, 1, 2]
 settings:
+  recipe: plain
   store-updates: true
   scenario: {marker: {share: 0.4}}
 scenarios:

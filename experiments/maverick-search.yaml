@@ -5,6 +5,7 @@ title: The search for each method's settings
 mode: federated
 datasets: [bloodmnist]
 settings:
+  recipe: plain
   store-updates: true
   scenario: {marker: {share: 0.4}}
   measure-on: validation

@@ -4,6 +4,7 @@ title: The printed recipe with a 3x3 stem
 mode: federated
 datasets: [bloodmnist]
 settings:
+  recipe: plain
   clients: 2
   rounds: 8
   model: {stem: 3x3}

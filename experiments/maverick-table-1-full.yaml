@@ -5,6 +5,7 @@ mode: federated
 datasets: [pathmnist, dermamnist, bloodmnist]
 seeds: [0, 1, 2, 3, 4]
 settings:
+  recipe: plain
   image-size: 128
   model: {stem: 3x3}
   store-updates: true

@@ -4,6 +4,7 @@ mode: federated
 datasets: [bloodmnist]
 seeds: [0, 1, 2]
 settings:
+  recipe: plain
   clients: 2
   rounds: 10
   training: {epochs: 6, batch-size: 32, decay-after: 7}

@@ -3,6 +3,7 @@ title: Non-IID clients
 mode: federated
 datasets: [bloodmnist]
 settings:
+  recipe: plain
   rounds: 14
   training: {decay-after: 9}
   partition: {kind: dirichlet, alpha: 0.5}

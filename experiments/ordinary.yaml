@@ -4,6 +4,7 @@ mode: federated
 datasets: [bloodmnist]
 seeds: [0]
 settings:
+  recipe: plain
   request: {client: client-0, sample: [1, 5, 200]}
 methods: [maverick, sbs-sbc]
 metrics: [accuracy, forget-accuracy, membership-auc, difference-auc]

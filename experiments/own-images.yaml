@@ -3,6 +3,7 @@
 title: The marker case on image folders
 mode: federated
 settings:
+  recipe: plain
   clients: 5
   rounds: 6
   training: {decay-after: 4}

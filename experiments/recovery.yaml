@@ -3,6 +3,7 @@ title: After two recovery rounds
 mode: federated
 datasets: [bloodmnist]
 settings:
+  recipe: plain
   store-updates: true
   scenario: {marker: {share: 0.4}}
 scenarios:

@@ -30,6 +30,7 @@ def serve_requests(server: ServerContext, step: Forget, *, can_wait: bool = Fals
     """Serve requests that are in the ledger. With `can_wait`, a retraining may go first."""
     state, names = server.state, [request.id for request in step.requests]
     try:
+        step.check_model(state)
         step.check_needs(state)
         made = attempt(server, step)
         receipts = write_receipts(server, step.requests, made)

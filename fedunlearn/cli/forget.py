@@ -63,6 +63,7 @@ def forget(
             federation, RequestSpec(client, records, named, label, everything, request)
         )
         step = plan.serving(drafts.requests, federation.state)
+        step.check_model(federation.state)
         for note in drafts.notes:
             err.print(note)
         receipts = _serve(federation, drafts, step)

@@ -114,17 +114,20 @@ class Forget(Plan):
         left = [r for r in self.requests if not state.is_settled_for(r.id, exact=exact)]
         return self.model_copy(update={"requests": left})
 
+    def check_model(self, state: State) -> None:
+        """Refuse an approximate method before the first round."""
+        if self.unsettled(state).requests and not (state.round or find_method(self.method).exact):
+            raise BadInput(
+                "No round has been trained yet, so there is no model to unlearn from; "
+                "--method retrain keeps the data out of training."
+            )
+
     def check_needs(self, state: State) -> None:
         """Refuse, before any work, a method that cannot have what it needs."""
         if not (requests := self.unsettled(state).requests):
             return
         self.check_place(state)
         needs, exact = self.needs, find_method(self.method).exact
-        if not (state.round or exact):
-            raise BadInput(
-                "No round has been trained yet, so there is no model to unlearn from; "
-                "--method retrain keeps the data out of training."
-            )
         if not exact and (reopened := [r.id for r in requests if r.id in state.reopened]):
             raise BadInput(
                 f"The images of request {reopened[0]} were erased before the restore; only "

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import itertools
 import re
 import shutil
@@ -20,6 +21,8 @@ def test_names_stay_text(cli, tiny_arrays, tmp_path, monkeypatch):
     np.savez(tmp_path / "breastmnist.npz", **tiny_arrays | {"train_clients": clients})
     labels = dict(enumerate(["$a", "=2+2", SCRIPT]))
     monkeypatch.setitem(medmnist.INFO["breastmnist"], "label", labels)
+    md5 = hashlib.md5((tmp_path / "breastmnist.npz").read_bytes()).hexdigest()
+    monkeypatch.setitem(medmnist.INFO["breastmnist"], "MD5", md5)
     directory, found = tmp_path / "f", sets(f"data-dir={tmp_path}", "guard.budget=100")
     cli("train", directory, "--dataset", "breastmnist", "--rounds", 1, *SMALL, *found)
     cli.forget(directory, "=1+1", "--class", "=2+2", code=None)
