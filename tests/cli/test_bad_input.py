@@ -42,7 +42,10 @@ def refused(cli, tmp_path, monkeypatch):
         ("forget tiny --client north --all --set guard.budget=-1", "guard.budget"),
         ("forget tiny --client north --all --set runtime.cpus-per-client=3", "has 2 cores"),
         ("forget tiny --client north --all --method fedrecovery", "store-updates=true"),
-        ("forget tiny --client north --patient patient-3 --method fedcdp", "at least 10 of its records"),
+        (
+            "forget tiny --client north --patient patient-3 --method fedcdp",
+            "at least 10 of its records",
+        ),
         ("forget new --client north --all", "not a federation"),
         ("train tiny --seed 5", "created with seed=0"),
         ("train tiny --rounds 1", "has had 2 rounds"),

@@ -31,7 +31,7 @@ def id_file(folder, ids):
 
 MARKED_DIGITS = [
     *("--clients", 4, "--rounds", 8),
-    *sets("training.batch-size=32", "training.decay-after=6"),
+    *sets("recipe=plain", "training.batch-size=32", "training.decay-after=6"),
     *sets("scenario.marker.share=0.5", "scenario.marker.shade=255"),
 ]
 
