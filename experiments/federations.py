@@ -14,7 +14,8 @@ from fedunlearn.data.scenario import stamp
 from fedunlearn.settings import Marker
 
 CLIENTS = 10
-SHORTER = ("--rounds=14", "--set=training.decay-after=10")
+PLAIN = "--set=recipe=plain"
+SHORTER = (PLAIN, "--rounds=14", "--set=training.decay-after=10")
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,10 @@ ASSORTED = {
 
 
 def with_paper_marker(lab: Lab) -> Path:
-    """BloodMNIST with default settings, and the paper's marker at client-0."""
-    return lab.trained("marked", lab.data / "bloodmnist.npz", "--set=scenario.marker.share=0.4")
+    """Train BloodMNIST with the recipe `plain`, and the paper's marker at client-0."""
+    return lab.trained(
+        "marked", lab.data / "bloodmnist.npz", PLAIN, "--set=scenario.marker.share=0.4"
+    )
 
 
 def marked_records(directory: Path) -> list[object]:
