@@ -140,6 +140,7 @@ services:
     command:
       - |
         fedunlearn train /state/federation --rounds 7
+        fedunlearn retrain /state/federation
         fedunlearn status /state/federation
         fedunlearn verify /state/federation
         fedunlearn report /state/federation

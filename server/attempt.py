@@ -61,7 +61,7 @@ def review(
     state, reply = server.state, candidate.reply
     # The guard overlooks a class that leaves, so the requester's word is not enough for that.
     taught = context.manager.classes_beside(context.request.client) - set(context.manager.retired)
-    reported = set(reply.leaving if reply else []) & set(range(len(state.classes)))
+    reported = set(reply.removed_classes if reply else []) & set(range(len(state.classes)))
     removed = set(find_absent_classes(reported, taught=taught))
     # Any class request of the requester's is served too if it withdraws.
     request = context.request

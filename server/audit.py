@@ -26,15 +26,15 @@ ABSENT = Finding(
 def run_audit(
     server: ServerContext, context: UnlearnContext, candidate: Candidate, settings: Auditing
 ) -> tuple[Audit, Weights]:
-    """Return the audit, and the weights of its retrained reference."""
+    """Return the audit, and the weights of its retrained model."""
     started = time.perf_counter()
-    # Retraining would match a reference with its own seed bit for bit, which shows nothing.
+    # Retraining would match a model with its own seed bit for bit, which shows nothing.
     reseed = int(context.method.exact)
-    reference = retrained(context, reseed=reseed)
+    gold = retrained(context, reseed=reseed)
     models = {
         "original": context.weights,
         "candidate": candidate.weights,
-        "retrained": reference.weights,
+        "retrained": gold.weights,
     }
     if settings.second_seed:
         models["second_seed"] = retrained(context, reseed=reseed + 1).weights
@@ -50,17 +50,17 @@ def run_audit(
         conclusions=findings.conclusions,
         tests=findings.tests,
         metrics=metrics,
-        reference=fingerprint(reference.weights),
+        reference=fingerprint(gold.weights),
         reference_recall=recall(
-            server.validation.labels, server.validate(reference.weights), server.state.classes
+            server.validation.labels, server.validate(gold.weights), server.state.classes
         ),
         relearning_rounds=settings.relearning_rounds,
-        retraining_seconds=reference.seconds,
+        retraining_seconds=gold.seconds,
         seconds=time.perf_counter() - started,
         traffic=server.transport.take_traffic(),
-        notes=reference.notes,
+        notes=gold.notes,
     )
-    return audit, reference.weights
+    return audit, gold.weights
 
 
 def _ask_requester(
@@ -77,10 +77,10 @@ def _server_metrics(
 ) -> dict[str, dict[str, float]]:
     """Figures to read. No verdict uses them, so they may come from the test split."""
     metrics: dict[str, dict[str, float]] = {}
-    reference = server.model.load(models["retrained"]).predict(server.validation)
+    gold = server.model.load(models["retrained"]).predict(server.validation)
     for name, weights in models.items():
         model = server.model.load(weights)
-        agreement = np.mean(model.predict(server.validation) == reference)
+        agreement = np.mean(model.predict(server.validation) == gold)
         test = score(model, server.federation, retired).model_dump(
             exclude={"recall"}, exclude_none=True
         )

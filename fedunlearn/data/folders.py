@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fedunlearn.data.dataset import canonical
 from fedunlearn.data.images import SUFFIXES, is_image
-from fedunlearn.data.listing import Entry, Listing, split_named
+from fedunlearn.data.listing import ListedImage, Listing, split_named
 from fedunlearn.errors import BadInput
 from fedunlearn.formatting import counted, natural_order
 
@@ -54,7 +54,7 @@ def list_folder(root: Path) -> Listing:
             parts = [canonical(part) for part in file.parts[len(root.parts) :]]
             label, *below = parts[bool(split) :]
             if below:
-                entries.append(Entry(str(file), file, "/".join(parts), label, split=split))
+                entries.append(ListedImage(str(file), file, "/".join(parts), label, split=split))
                 subfolders.setdefault(label, set()).add(below[0] if len(below) > 1 else "")
             else:
                 problems.append(f"{file}: it is in no class folder.")

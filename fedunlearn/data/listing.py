@@ -31,7 +31,7 @@ _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212",
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedImage:
     """One record. A part that its source does not have is `None`; one left blank is empty."""
 
     where: str
@@ -49,7 +49,7 @@ class Entry:
 @dataclass(frozen=True)
 class Listing:
     origin: Path
-    entries: list[Entry]
+    entries: list[ListedImage]
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     skips_other_files: bool = False
@@ -109,12 +109,12 @@ def splits_named(names: set[str]) -> dict[str, str]:
     return {name: last if name in doubtful else split_named(name) for name in names}
 
 
-def _with_validation(entries: Sequence[Entry]) -> Sequence[Entry]:
+def _with_validation(entries: Sequence[ListedImage]) -> Sequence[ListedImage]:
     splits = splits_named({entry.split for entry in entries if entry.split})
     return [replace(e, split=splits.get(e.split or "") or e.split) for e in entries]
 
 
-def _in_one_spelling(entries: Sequence[Entry]) -> list[Entry]:
+def _in_one_spelling(entries: Sequence[ListedImage]) -> list[ListedImage]:
     labels = one_spelling([entry.label for entry in entries])
     patients = one_spelling([entry.patient or "" for entry in entries])
     clients = one_spelling([entry.client or "" for entry in entries])
@@ -124,7 +124,7 @@ def _in_one_spelling(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
-def _readable(entries: Sequence[Entry], decoded: Decoded) -> Dataset:
+def _readable(entries: Sequence[ListedImage], decoded: Decoded) -> Dataset:
     rows = [r for r, e in enumerate(entries) if e.path and e.label and r not in decoded.failures]
     kept = [entries[row] for row in rows]
     classes = sorted({entry.label for entry in kept}, key=natural_order)
@@ -152,18 +152,18 @@ def _readable(entries: Sequence[Entry], decoded: Decoded) -> Dataset:
     )
 
 
-def _split(entry: Entry) -> str:
+def _split(entry: ListedImage) -> str:
     return split_named(entry.split or "train")
 
 
-def problems_of_names(entries: Sequence[Entry]) -> Iterator[str]:
-    first: dict[tuple[str, object], Entry] = {}
+def problems_of_names(entries: Sequence[ListedImage]) -> Iterator[str]:
+    first: dict[tuple[str, object], ListedImage] = {}
     for entry in entries:
         problems = (*_problems_of_cells(entry), *_conflicts(entry, first))
         yield from (f"{entry.where}: {problem}." for problem in problems)
 
 
-def _problems_of_cells(entry: Entry) -> Iterator[str]:
+def _problems_of_cells(entry: ListedImage) -> Iterator[str]:
     needed = ["id", "label", "patient", "split", *(["client"] if _split(entry) == "train" else [])]
     for part in needed:
         name = getattr(entry, part)
@@ -179,7 +179,7 @@ def _problems_of_cells(entry: Entry) -> Iterator[str]:
         yield f'the split "{entry.split}" is none of train, val, test and reference'
 
 
-def _conflicts(entry: Entry, first: dict[tuple[str, object], Entry]) -> Iterator[str]:
+def _conflicts(entry: ListedImage, first: dict[tuple[str, object], ListedImage]) -> Iterator[str]:
     """Compare an entry with earlier ones. `first` has the first that was seen with each name."""
     same_id = first.setdefault(("id", name_key(entry.id)), entry)
     same_file = first.setdefault(("path", entry.path), entry)

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from fedunlearn.data.dataset import BLANKS, canonical, name_key
 from fedunlearn.data.folders import MASK_FOLDER, files_below
 from fedunlearn.data.images import SUFFIXES
-from fedunlearn.data.listing import Entry, Listing
+from fedunlearn.data.listing import ListedImage, Listing
 from fedunlearn.data.tables import DELIMITERS, Table, heading, parse_table, split_rows
 from fedunlearn.errors import BadInput
 from fedunlearn.files import read_text
@@ -67,7 +67,7 @@ def list_manifest(path: Path, source: Source, parts: Collection[str] = PARTS) ->
             problems.append(f"{where}: the image may be {files[0]} or {files[1]}; name its folder.")
         else:
             file = files[0]
-        entries.append(Entry(where, file, **{"id": image or where} | row, blanks=blanks))
+        entries.append(ListedImage(where, file, **{"id": image or where} | row, blanks=blanks))
     _check_any_exists(table, entries, cells["image"])
     if finder.searched:
         notes.append(f"Found {counted(finder.searched)} by name below {finder.folder}.")
@@ -163,7 +163,7 @@ def _is_file_name(cell: str) -> bool:
     return PurePosixPath(cell).suffix.lower() in SUFFIXES
 
 
-def _check_any_exists(table: Table, entries: list[Entry], images: list[str]) -> None:
+def _check_any_exists(table: Table, entries: list[ListedImage], images: list[str]) -> None:
     named = [(entry.where, entry.path) for entry in entries if entry.path]
     if len(named) < max(2, sum(map(bool, images))) or any(os.path.isfile(p) for _, p in named):  # noqa: PTH113
         return

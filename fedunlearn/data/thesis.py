@@ -10,7 +10,7 @@ import numpy as np
 from fedunlearn.data.dataset import Dataset
 from fedunlearn.data.folders import list_folder
 from fedunlearn.data.holdout import hold_out
-from fedunlearn.data.listing import Entry, Listing, dataset_from
+from fedunlearn.data.listing import ListedImage, Listing, dataset_from
 from fedunlearn.data.manifest import ImageFinder
 from fedunlearn.data.npz import dataset_of_arrays
 from fedunlearn.data.tables import read_table
@@ -72,7 +72,7 @@ def _muceleba(folder: Path, source: Source, near: Path, report: Reporter | None)
         label = {"1": "arched eyebrows", "-1": "other"}.get(value, "")
         path = folder / "img_align_celeba" / name
         entries.append(
-            Entry(f"{file}, line {number}", path, name, label, identity_of.get(name, ""))
+            ListedImage(f"{file}, line {number}", path, name, label, identity_of.get(name, ""))
         )
     dataset = _faces(Listing(folder, entries), source, near, report)
     return hold_out(dataset, {"validation": 0.1, "test": 0.1})
@@ -96,7 +96,9 @@ def _mmufac(folder: Path, source: Source, near: Path, report: Reporter | None) -
         for number, family, person, age, name in rows:
             path = finder.find(name)[0]
             identity = f"{family}/{person}" if family and person else ""
-            entries.append(Entry(f"{file}, row {number}", path, f"{split}/{name}", age, identity))
+            entries.append(
+                ListedImage(f"{file}, row {number}", path, f"{split}/{name}", age, identity)
+            )
     # A row that is there twice is a duplicate like any other.
     entries = list({entry.path: entry for entry in entries}.values())
     dataset = _without_duplicates(_faces(Listing(folder, entries), source, near, report))

@@ -9,7 +9,7 @@ from typing import TypeVar
 from fedunlearn.data.dataset import canonical
 from fedunlearn.data.folders import files_below, split_folders_in
 from fedunlearn.data.images import decode_batch, is_image, notes_on_greys
-from fedunlearn.data.listing import Entry, problems_of_names, split_named, splits_named
+from fedunlearn.data.listing import ListedImage, problems_of_names, split_named, splits_named
 from fedunlearn.data.manifest import MANIFEST_SUFFIXES, NO_LABEL, list_manifest
 from fedunlearn.data.npz import image_prefixes, stream_npz
 from fedunlearn.data.records import Images
@@ -61,7 +61,7 @@ class ImageStream:
             return self._arrays()
         if path.suffix.lower() in MANIFEST_SUFFIXES:
             return self._decoded(iter(self._manifest()))
-        entry = Entry(str(path), path, canonical(path.name), NO_LABEL)
+        entry = ListedImage(str(path), path, canonical(path.name), NO_LABEL)
         return self._decoded(iter(self._in_split([(entry, "")])))
 
     def _arrays(self) -> Iterator[Batch]:
@@ -76,17 +76,17 @@ class ImageStream:
                     )
                 yield ids.tolist(), images
 
-    def _folder(self) -> Iterator[Entry]:
+    def _folder(self) -> Iterator[ListedImage]:
         root = self._path
         for top in self._in_split(split_folders_in(root).items()) if self._split else [root]:
             for file in files_below(top):
                 if is_image(file):
                     name = "/".join(map(canonical, file.relative_to(root).parts))
-                    yield Entry(str(file), file, name, NO_LABEL)
+                    yield ListedImage(str(file), file, name, NO_LABEL)
                 elif file.suffix != UNFINISHED:  # the output may be written into this folder
                     self._skipped[file.suffix.lower() or "no suffix"] += 1
 
-    def _manifest(self) -> list[Entry]:
+    def _manifest(self) -> list[ListedImage]:
         parts = ["image", "id", *(["split"] if self._split else [])]
         listing = list_manifest(self._path, self._source, parts)
         self._problems += [*listing.problems, *problems_of_names(listing.entries)]
@@ -106,7 +106,7 @@ class ImageStream:
             raise unknown("split", self._split, own)
         return [part for part, name in parts if splits.get(name) == wanted]
 
-    def _decoded(self, entries: Iterator[Entry]) -> Iterator[Batch]:
+    def _decoded(self, entries: Iterator[ListedImage]) -> Iterator[Batch]:
         clipped, ct_windows = 0, set[Range]()
         found = ((entry, entry.path) for entry in entries if entry.path)
         while batch := list(islice(found, FILES_A_BATCH)):

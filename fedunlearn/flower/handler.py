@@ -91,7 +91,7 @@ def _report(task: Task, candidate: Classifier, seconds: float) -> RequestRes:
     started = time.perf_counter()
     return RequestRes(
         findings=task.assessed(candidate),
-        leaving=task.triage.removed_classes,
+        removed_classes=task.triage.removed_classes,
         retained_classes=task.retain.classes,
         unlearning_seconds=seconds,
         evidence_seconds=time.perf_counter() - started,

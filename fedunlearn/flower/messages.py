@@ -129,7 +129,7 @@ class AuditIns(RequestIns):
 
 class RequestRes(Document):
     findings: Findings
-    leaving: list[int]
+    removed_classes: list[int]
     """Classes that go with the request, because no record of theirs remains anywhere."""
     retained_classes: list[int]
     unlearning_seconds: float

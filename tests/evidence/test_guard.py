@@ -40,6 +40,12 @@ def test_halving_a_small_classs_recall_is_refused_unless_it_is_gone():
     assert objections(labels, slice(12), absent_classes=[2]) == []
 
 
+def test_a_loss_of_balanced_accuracy_is_refused_though_accuracy_holds():
+    labels = np.repeat([2, 1, 0], [30, 60, 1910])
+    assert "Balanced accuracy" in objections(labels, [*range(5), *range(30, 36)])[0]
+    assert objections(labels, [0, 1, 30]) == []
+
+
 def ruling_on(labels, *, given, in_features):
     """The requester found class "c" suppressed. The original head reads features as logits."""
     records = Records.unrelated(np.zeros((len(labels), 1, 1, 1), np.uint8), labels)
