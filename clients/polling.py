@@ -1,11 +1,8 @@
 """Answers the server's question for new requests. It comes often, so it needs no torch."""
 
-from contextlib import suppress
-
 from flwr.app import Context, Message, RecordDict
 
 from clients.site import find_site
-from fedunlearn.errors import Damaged
 from fedunlearn.flower import messages
 from fedunlearn.flower.messages import MAX_FILINGS, ModelIns, PollIns, PollRes
 from fedunlearn.store.mailbox import Mailbox, is_lost
@@ -13,10 +10,7 @@ from fedunlearn.store.mailbox import Mailbox, is_lost
 
 def answer(message: Message, context: Context) -> Message:
     ins = messages.unpack(message.content, PollIns)
-    mailbox = Mailbox(site := find_site(ins, context))
-    for request in ins.excluded:
-        with suppress(Damaged):  # that stops its training, but not its other requests
-            site.exclude(request)
+    mailbox = Mailbox(find_site(ins, context))
     erased, receipts, kept = mailbox.take(ins.delivery), mailbox.receipts(), mailbox.summary()
     is_expected = kept is None or kept.head == ins.replaces
     if ins.summary and is_expected:
@@ -26,6 +20,7 @@ def answer(message: Message, context: Context) -> Message:
         held={request: receipt.ledger_head for request, receipt in receipts.items()},
         lost=[receipt for receipt in receipts.values() if is_lost(receipt, ins.delivery.heard)],
         erased=erased,
+        model_head=mailbox.model_head(),
         wants_model=mailbox.wants_model.exists(),
         summary_head=kept and kept.head,
         summary=None if is_expected else kept,

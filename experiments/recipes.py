@@ -103,13 +103,13 @@ def from_jpegs(lab: Lab) -> Row:
 def forgetting(lab: Lab, start: str, request: str) -> Row:
     trained, _ = federation(lab, "BloodMNIST", start, MARKED_SEED)
     with lab.scratch(trained) as directory:
-        what = {
+        requests: dict[str, list[object]] = {
             "marked records": federations.marked_records(directory),
             "withdrawal": ["--client", "client-0", "--all"],
             "class": ["--client", "client-1", "--class", "3"],
-        }[request]
+        }
         before = json.loads(fedunlearn("status", directory, "--json"))["test"]
-        receipt = forget(directory, *what)
+        receipt = forget(directory, *requests[request])
         after = json.loads(fedunlearn("status", directory, "--json"))["test"]
     target = [
         t["recall"][receipt["label"]] if request == "class" else t["marker_success"]

@@ -54,7 +54,7 @@ class Request(Document):
     kind: Kind
     client: str
     records: int | None
-    """How many records it names; `None` if they are fewer than `MIN_REPORTABLE`, or not known."""
+    """How many of its records were still in training; `None` if under ten, or not known."""
     label: int | None = None
     filed: str = ""
     """When it was filed. A ledger of format 1 has only the time of its event."""
@@ -142,6 +142,8 @@ class RequestStatus(Document):
     """Since when none of its data has been trained on, if that is known."""
     answered: str | None = None
     """When its receipt was issued."""
+    settled_by: str | None = None
+    """At a site: the withdrawal whose receipt stands for a filing that the server never fetched."""
     model_changed: bool = False
     reopened: bool = False
     """The server was restored from a backup that is older than this request's receipt."""

@@ -3,16 +3,17 @@
 from fedunlearn.errors import Failure
 from fedunlearn.federation.export import record_export
 from fedunlearn.flower import messages
-from fedunlearn.flower.messages import ModelIns
+from fedunlearn.flower.messages import ModelIns, PollRes
 from fedunlearn.store.events import CopyDeleted
 from fedunlearn.store.state import State
 from server.context import ServerContext
 
 
-def is_owed_model(state: State, client: str, *, asks: bool) -> bool:
+def is_owed_model(state: State, client: str, reply: PollRes) -> bool:
     """Say whether to send the model. As with any export, one that is asked for awaits requests."""
     is_stale = any(state.copies[copy] < state.replaced for copy in state.copies_at(client))
-    is_wanted = is_stale or (asks and not state.open_requests)
+    is_stale |= reply.model_head not in (None, *state.fresh_exports)  # a restore brought it back
+    is_wanted = is_stale or (reply.wants_model and not state.open_requests)
     return is_wanted and state.model is not None and client in state.active
 
 

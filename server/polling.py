@@ -57,13 +57,17 @@ class Poller:
 
     def _send_models(self, server: ServerContext, replies: Mapping[str, PollRes]) -> None:
         for client, reply in replies.items():
-            is_owed = is_owed_model(server.state, client, asks=reply.wants_model)
+            is_owed = is_owed_model(server.state, client, reply)
             if is_owed and self._resend_at.get(client, 0) <= time.monotonic():
                 try:
                     send_model(server, client)
                 except Failure as error:
                     self._resend_at[client] = time.monotonic() + RESEND_SECONDS
                     self._complain(server, str(error))
+
+    def unheard(self, server: ServerContext) -> set[str]:
+        """Return the sites that have not answered since the start. One may know of a restore."""
+        return set(server.state.active) - self._holdings.keys()
 
     def outdated(self, server: ServerContext) -> list[str]:
         """List the active sites whose summary of the ledger is not the latest."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from fedunlearn.errors import one_line
 from fedunlearn.methods import find_method
@@ -9,6 +10,7 @@ from fedunlearn.progress import Notice
 from fedunlearn.receipt import Receipt
 from fedunlearn.request import Request
 from fedunlearn.runtime.job import Forget, Plan
+from fedunlearn.store.lock import Busy
 from server import retraining
 from server.context import ServerContext
 from server.polling import Poller, tell
@@ -30,7 +32,9 @@ class RequestQueue:
 
     def poll(self, server: ServerContext, *, skipped: Collection[str] = ()) -> list[Receipt]:
         """Ask the sites, and serve what they have filed, in the ledger's order."""
-        self._poller.ask(server, set(server.state.active) - set(skipped))
+        self._poller.ask(
+            server, set(server.state.active) - set(skipped) | self._poller.unheard(server)
+        )
         before, receipts = server.state.summary_head, []
         # Those that come meanwhile wait for the next call, so that a retraining gets its turn.
         waiting = {request.id for request in server.state.open_requests}
@@ -40,6 +44,10 @@ class RequestQueue:
         if server.state.summary_head != before:
             self.deliver(server)
         return receipts
+
+    def greet(self, server: ServerContext) -> None:
+        """Poll the sites that are new to this server, before a job relies on its ledger."""
+        self._poller.ask(server, self._poller.unheard(server))
 
     def deliver(self, server: ServerContext) -> None:
         """Hand out new receipts, and the ledger's summary, which has classes erased everywhere."""
@@ -68,7 +76,8 @@ class RequestQueue:
         if receipts is not None:
             server.report(Notice(text=f"Retrained; {len(receipts)} requests are now exact."))
             self.retry_now()
-            self.deliver(server)
+            with suppress(Busy):  # the next poll delivers them
+                self.deliver(server)
         return True
 
     def waits_for_retraining(self, server: ServerContext) -> bool:

@@ -16,6 +16,7 @@ from fedunlearn.store.state import State
 from server.attempt import Attempt, Review
 from server.context import ServerContext
 
+NEEDS_REQUEST = "That needs a request of its own, unless it has had one."
 NOT_RETIRED = (
     "The class was not retired, because the operator had not agreed when the site withdrew. This "
     "request now stands for the site's own images of it."
@@ -80,27 +81,35 @@ def write_receipts(
     return [Receipt(**evidence, **_about(r, state, verdict, applied=applied)) for r in requests]
 
 
-def covered_by_withdrawal(state: State) -> tuple[list[Request], list[Receipt]]:
-    """Settle what withdrawn clients had also asked: a withdrawal names all of their records.
+def covered_by_others(state: State) -> tuple[list[Request], list[Receipt]]:
+    """Settle the requests that another one covers: a withdrawal, or one for the same class.
 
-    Return the requests that their proposals become, and all the receipts.
+    Return the requests that withdrawn clients' proposals become, and all the receipts.
     """
 
     def has_left(request: Request) -> bool:
-        return state.standing(request.client) == "withdrawn" and request.id not in state.reopened
+        return state.standing(request.client) == "withdrawn"
 
     as_records = {"kind": "records", "label": None}
     proposals = [r.model_copy(update=as_records) for r in filter(has_left, state.proposals)]
+    applied = [r for r in state.requests.values() if r.label is not None and state.is_applied(r.id)]
+    by_class = {
+        r.label: state.receipts[r.id] for r in sorted(applied, key=lambda r: state.is_exact(r.id))
+    }
     receipts = []
-    for request in [*filter(has_left, state.open_requests), *proposals]:
-        withdrawal = state.receipts[state.withdrawals[request.client]]
-        exact = withdrawal.verdict == "exact"
-        label = None if request.label is None else state.classes[request.label]
-        if label is not None and (exact or label not in withdrawal.classes_gone):
-            continue  # the class came too late for that model, and other clients have taught it too
-        # A withdrawal's verdict is about all the records together, not about these on their own.
-        verdict: Verdict = "exact" if exact else "inconclusive"
-        reasons = [f"Settled by request {withdrawal.request}, which covered these records too."]
+    for request in [*state.outstanding, *proposals]:
+        if (other := by_class.get(request.label)) is None and has_left(request):
+            other = state.receipts[state.withdrawals[request.client]]
+            label = None if request.label is None else state.classes[request.label]
+            if label is not None and (other.verdict == "exact" or label not in other.classes_gone):
+                continue  # the class came too late for that model, and other clients taught it too
+        if other is None or request.id in state.reopened:
+            continue
+        # The other's verdict is about all of its records together, not about these on their own.
+        verdict: Verdict = "exact" if other.verdict == "exact" else "inconclusive"
+        if state.is_applied(request.id) and verdict != "exact":
+            continue
+        reasons = [f"Settled by request {other.request}, which covered these records too."]
         own = {
             "format": FORMAT,
             "verdict": verdict,
@@ -108,10 +117,10 @@ def covered_by_withdrawal(state: State) -> tuple[list[Request], list[Receipt]]:
             "reasons": reasons + ([NOT_RETIRED] if request in proposals else []),
             "forget_set": None,
             "audit": None,
-            "confirmed_by_retraining": exact,
+            "confirmed_by_retraining": verdict == "exact",
         }
         receipts.append(
-            withdrawal.model_copy(update=own | _about(request, state, verdict, applied=True))
+            other.model_copy(update=own | _about(request, state, verdict, applied=True))
         )
     return proposals, receipts
 
@@ -163,10 +172,7 @@ def _next_steps(
                 f"request is exact by {due}. Every site must be connected for that."
             )
         yield f"{so_far}. {plan}"
-    when = "When this was filed,"
     for client in request.held_elsewhere:
-        yield f"{when} {client} also held records of this patient; they need a request there."
-    for client in request.copies_elsewhere:
-        yield f"{when} {client} held an identical copy of an image; it needs a request there."
-    if request.copies_at_server:
-        yield f"{when} the server's own images included an identical copy; it needs a request too."
+        yield f"When this was filed, {client} also held records of this patient. {NEEDS_REQUEST}"
+    for holder in [*request.copies_elsewhere, *["the server"] * request.copies_at_server]:
+        yield f"An identical copy of an image was found at {holder}. {NEEDS_REQUEST}"

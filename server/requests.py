@@ -8,7 +8,7 @@ from fedunlearn.runtime.job import Forget
 from fedunlearn.store.events import Answered, Failed, Requested
 from server.attempt import Attempt, attempt
 from server.context import ServerContext
-from server.receipts import covered_by_withdrawal, write_receipts
+from server.receipts import covered_by_others, write_receipts
 
 MAX_RESTARTS = 2
 """How often sites' requests may send a retraining back to its start. Then they wait for it."""
@@ -84,8 +84,8 @@ def commit(
 
 
 def close_covered(server: ServerContext) -> None:
-    """Give a receipt to each request and proposal of a client that has withdrawn since."""
-    requests, receipts = covered_by_withdrawal(server.state)
+    """Give a receipt to each request and proposal that an applied one covers."""
+    requests, receipts = covered_by_others(server.state)
     if receipts:
         answer = Answered(receipts=receipts, model=None, classes={}, attention={})
         server.federation.record(*(Requested(request=request) for request in requests), answer)

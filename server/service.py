@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedunlearn.flower.transport import MAX_IN_FLIGHT, Transport, resolve_enrolled_nodes
 from fedunlearn.progress import Notice, Reporter
 from fedunlearn.runtime.channel import JobQueue
-from fedunlearn.runtime.job import Forget, Job, Serve
+from fedunlearn.runtime.job import Collect, Forget, Job, Serve
 from fedunlearn.settings import Runtime
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.lock import Busy
@@ -88,6 +88,8 @@ class Service:
                 self._await(
                     wanted | set(server.state.active if job.needs_every_client else []), server
                 )
+                if not isinstance(job.steps[0], Collect):
+                    self._queue.greet(server)
                 carry_out(job, server, self._queue)
             finally:
                 self._transport.timeout = self._server.runtime.timeout

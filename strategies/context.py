@@ -65,7 +65,11 @@ class ClientManager:
             client=client,
             model_spec=self.model_spec,
             runtime=self.runtime,
-            excluded=[self.state.requests[r] for r in self.state.requests_of(client)],
+            excluded=[
+                r
+                for r in (*self.state.requests.values(), *self.state.proposals)
+                if r.client == client
+            ],
             trial=self.trial if self.trial and self.trial.client == client else None,
             retired=self.retired,
             **own,

@@ -39,6 +39,9 @@ def restore(
         out.print(
             f"Open again until `fedunlearn retrain`: {counted(len(state.reopened), 'request')}."
         )
+        out.print(
+            "Their letters no longer hold, and are deleted; `report --request` writes new ones."
+        )
     if not state.mode.has_local_sites:
         out.print(
             "Start the server before you export: the sites will tell it of any later requests."

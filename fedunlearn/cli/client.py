@@ -124,7 +124,7 @@ def _follow(site: Site, names: list[str], *, wait: bool, as_json: bool, several:
         rows = [by_name[name] for name in names]
         if all(row["receipt"] for row in rows):
             receipts = mailbox.receipts()
-            own = [receipts[name] for name in names]
+            own = [receipts[row["settled_by"] or row["request"]] for row in rows]
             return end_with(own, mailbox.receipt_path, as_json=as_json, several=several)
         if status["withdrawn"] and not status["running"]:
             raise Failure("This site has withdrawn; see `fedunlearn client status`.")

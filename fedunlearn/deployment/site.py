@@ -124,7 +124,9 @@ def site_status(directory: Path) -> dict[str, Any]:
         | {
             "records": len(own.all_rows) if (own := exclusions.get(status.request)) else None,
             "case": own and own.case,
-            "receipt": status.answered and str(mailbox.receipt_path(status.request)),
+            "receipt": status.answered
+            and str(mailbox.receipt_path(status.settled_by or status.request)),
+            "settled_by": status.settled_by,
             "retraining_starts": status.retraining_starts,
         }
         for status in statuses
@@ -189,4 +191,21 @@ def site_statuses(site: Site, invitation: Invitation) -> list[RequestStatus]:
             }
         )
 
-    return sorted(map(status, requests), key=lambda status: status.urgency)
+    statuses = list(map(status, requests))
+    if left := next((s for s in statuses if (s.kind, s.status) == ("client", "applied")), None):
+        statuses = [_settled_by(left, s) if s.status == "filed" else s for s in statuses]
+    return sorted(statuses, key=lambda status: status.urgency)
+
+
+def _settled_by(withdrawal: RequestStatus, filing: RequestStatus) -> RequestStatus:
+    """Give a filing that the server never fetched the status of the withdrawal, which covers it."""
+    own = filing.model_dump(include={"request", "filed"})
+    return withdrawal.model_copy(
+        update=own
+        | {
+            "kind": "records" if filing.kind == "class" else filing.kind,
+            "verdict": "exact" if withdrawal.verdict == "exact" else "inconclusive",
+            "excluded": withdrawal.excluded if filing.kind == "class" else filing.excluded,
+            "settled_by": withdrawal.request,
+        }
+    )

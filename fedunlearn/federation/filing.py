@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from fedunlearn import clock
 from fedunlearn.data.cache import ERASED
 from fedunlearn.data.dataset import canonical, class_index, client_name
@@ -14,6 +12,7 @@ from fedunlearn.errors import BadInput, Damaged, unknown
 from fedunlearn.federation.simulated_sites import (
     Elsewhere,
     HeldOut,
+    copies_of,
     find_elsewhere,
     holders_of,
     sync_sites,
@@ -23,7 +22,7 @@ from fedunlearn.request import Filing, Kind, Request, RequestSpec, new_id, repor
 from fedunlearn.store.federation import Federation
 from fedunlearn.store.lock import locked
 from fedunlearn.store.mailbox import Mailbox
-from fedunlearn.store.site import Selection, Site, UnknownRecords, copies_among, unknown_ids
+from fedunlearn.store.site import Selection, Site, UnknownRecords, unknown_ids
 from fedunlearn.store.state import State
 
 ONE_KIND = "exactly one of --records, --patient, --class and --all"
@@ -110,19 +109,17 @@ def select(
         found = {"": Selection(rows=all_rows, held_out=all_held)}
     # Two spellings of one patient are one request.
     distinct = {selection.named: name for name, selection in found.items()}.values()
-    return selected(_with_copies(site, {name: found[name] for name in distinct}))
+    return selected(_with_copies(site, {name: found[name] for name in distinct}, held_out))
 
 
-def _with_copies(site: Site, selections: dict[str, Selection]) -> dict[str, Selection]:
+def _with_copies(
+    site: Site, selections: dict[str, Selection], held_out: HeldOut | None
+) -> dict[str, Selection]:
     """Add identical images under other ids, which would go on teaching the same."""
-    records = site.records
-    present = records[records.labels != ERASED]
-    selection_of = {row: name for name, own in selections.items() for row in own.rows}
-    copies = {name: list[int]() for name in selections}
-    originals = present[np.isin(present.places, list(selection_of))]
-    for row, same in copies_among(present, originals).items():
-        for name in {selection_of[original] for original in same} - {selection_of.get(row)}:
-            copies[name].append(row)
+    records, copies = site.records, {name: list[int]() for name in selections}
+    named = {(name, row) for name, own in selections.items() for row in own.rows}
+    for name, row in copies_of(selections, site, held_out, among=records[records.labels != ERASED]):
+        copies[name] += [] if (name, row) in named else [row]
     return {
         name: own.model_copy(update={"copies": copies[name]}) for name, own in selections.items()
     }
@@ -257,13 +254,16 @@ def _draft_selected(
 ) -> Drafts:
     """Make a request of each selection, unless an earlier request names the same."""
     drafts, now = Drafts([], {}, [selected.describe(site.name, classes)]), clock.timestamp()
-    listed = {}
+    listed, covered = {}, {}
     whole = {(r.kind, r.label): r for r in earlier if not r.has_list}
     for request in (request for request in earlier if request.has_list):
         with suppress(Damaged):
-            listed[site.selection(request.id).named] = request
+            listed[(stored := site.selection(request.id)).named] = request
+            covered[request.id] = set(stored.all_rows)
     for name, selection in selected.selections.items():
-        beyond = elsewhere.get(name, Elsewhere())
+        beyond, rows = elsewhere.get(name, Elsewhere()), set(selection.all_rows)
+        # An image that an earlier request has erased can no longer be compared with others.
+        sharing = [r for r in earlier if rows & covered.get(r.id, set())]
         request = Request(
             id=new_id(),
             kind=selected.kind,
@@ -272,18 +272,24 @@ def _draft_selected(
             label=selected.label,
             filed=now,
             held_elsewhere=beyond.holders,
-            copies_elsewhere=list(beyond.copies),
-            copies_at_server=bool(beyond.at_server),
+            copies_elsewhere=sorted(
+                set(beyond.copies).union(*(r.copies_elsewhere for r in sharing))
+            ),
+            copies_at_server=bool(beyond.at_server) or any(r.copies_at_server for r in sharing),
         )
         same = listed.get(selection.named) if request.has_list else None
         same = same or whole.get((request.kind, request.label))
-        # An earlier request that did not know of the patient's other sites would hide them.
-        if same and set(beyond.holders) <= set(same.held_elsewhere):
+        # An earlier request that did not know of a copy, or of another site, would hide it.
+        if (
+            same
+            and set(beyond.holders) <= set(same.held_elsewhere)
+            and rows <= covered.get(same.id, rows)
+        ):
             drafts.requests.append(same)
             continue
         if request.has_list:
-            rows = site.encrypted(request.id, selection)
-            request = request.model_copy(update={"encrypted_rows": rows})
+            encrypted = site.encrypted(request.id, selection)
+            request = request.model_copy(update={"encrypted_rows": encrypted})
         drafts.requests.append(request)
         drafts.selections[request.id] = selection
         places = beyond.copies | ({"the server": beyond.at_server} if beyond.at_server else {})

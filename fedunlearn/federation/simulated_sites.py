@@ -110,25 +110,40 @@ def find_elsewhere(
     patients = [name for name in selections if name]
     holders = holders_of(federation, "patients", patients, beside=site.name)
     found = {name: Elsewhere(holders.get(name, [])) for name in selections}
-    selection_of = {row: name for name, own in selections.items() for row in own.rows}
-    originals = site.records[np.array(sorted(selection_of), int)]
-    originals = originals[originals.labels != ERASED]
+    held_out = HeldOut(federation)
 
     def copies(records: Records, ids: Sequence[str]) -> Iterator[tuple[Elsewhere, str]]:
         candidates = records[~records.having([ERASED, *([] if label is None else [label])])]
-        for row, same in copies_among(candidates, originals).items():
-            yield from ((found[name], ids[row]) for name in {selection_of[r] for r in same})
+        for name, row in copies_of(selections, site, held_out, among=candidates):
+            yield found[name], ids[row]
 
     for other in _other_sites(federation, site.name):
         with suppress(Damaged):
             for elsewhere, copy in copies(other.records, other.index.columns["ids"]):
                 elsewhere.copies.setdefault(other.name, []).append(copy)
-    held_out, taken = HeldOut(federation), [r for own in selections.values() for r in own.held_out]
+    taken = [r for own in selections.values() for r in own.held_out]
     for split, places in held_out.splits():
         records, ids = held_out.records(split), held_out.index.columns["ids"]
         for elsewhere, copy in copies(records[~np.isin(places, taken)], [ids[p] for p in places]):
             elsewhere.at_server.append(copy)
     return found
+
+
+def copies_of(
+    selections: Mapping[str, Selection], site: Site, held_out: HeldOut | None, *, among: Records
+) -> list[tuple[str, int]]:
+    """Find images identical to selected ones. Return each one's row, with its selection's name."""
+    sources = [(site.records, {row: name for name, own in selections.items() for row in own.rows})]
+    held = {row: name for name, own in selections.items() for row in own.held_out}
+    for split, places in held_out.splits() if held_out and held else []:
+        names = {row: held[place] for row, place in enumerate(places.tolist()) if place in held}
+        sources += [(held_out.records(split), names)] if held_out else []
+    found = set()
+    for records, name_of in sources:
+        originals = records[np.array(sorted(name_of), int)]
+        for row, same in copies_among(among, originals[originals.labels != ERASED]).items():
+            found |= {(name_of[original], row) for original in same}
+    return sorted(found)
 
 
 def _other_sites(federation: Federation, client: str) -> Iterator[Site]:

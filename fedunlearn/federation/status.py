@@ -196,6 +196,7 @@ def delivery_for(federation: Federation, client: str, held: Mapping[str, str | N
         name=client,
         requests=own,
         proposed=[request.id for request in state.proposed.values() if request.client == client],
+        proposals=[request for request in state.proposals if request.client == client],
         statuses=[_for_site(status) for status in request_statuses(federation, own)],
         as_of=federation.head.time,
         known_heads={r.id: sorted(state.receipt_heads.get(r.id, [])) for r in own},

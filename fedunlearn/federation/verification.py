@@ -62,7 +62,11 @@ def problems_of_site(site: Site) -> Iterator[str]:
     for request, receipt in mailbox.receipts().items():
         if is_lost(receipt, heard):
             yield f"The server's ledger lacks the receipt of request {request}."
+    erased = {status.request for status in (heard.statuses if heard else []) if status.erased}
     for listed in mailbox.requests():
+        is_erased = listed.id in erased or (listed.kind == "client" and mailbox.has_withdrawn)
+        if is_erased and not site.has_erased(listed):
+            yield f"Images of request {listed.id} are still here; `client start` erases them."
         if listed.has_list and listed.id not in exclusions:
             yield (
                 f"The list of records for request {listed.id} is lost, so this site cannot train. "

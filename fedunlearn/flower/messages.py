@@ -43,7 +43,7 @@ class SiteIns(Ins):
     model_spec: ModelSpec
     runtime: Runtime
     excluded: list[Request]
-    """All of this client's requests. Repeated, in case a crash came before an exclusion."""
+    """This client's requests and proposals. Repeated, in case a crash or a restore lost one."""
     trial: Request | None
     """A dry run's request, to be left out of this message alone."""
     retired: list[int]
@@ -72,6 +72,7 @@ class PollRes(Document):
     summary: KeptSummary | None = None
     """The site's summary, if it is not the one that the server expected."""
     wants_model: bool = False
+    model_head: str | None = None
 
 
 class ModelIns(SiteIns):

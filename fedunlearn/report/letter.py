@@ -57,7 +57,8 @@ def _at_site(directory: Path, request: str) -> Letter:
     if request not in statuses:
         raise unknown("request", request, statuses)
     mailbox, selection = Mailbox(site), site.exclusions().get(request)
-    receipt = mailbox.receipts().get(request) if statuses[request].answered else None
+    answer = statuses[request].settled_by or request
+    receipt = mailbox.receipts().get(answer) if statuses[request].answered else None
     heard = mailbox.heard()
     as_of = (heard and heard.as_of) or (receipt and receipt.time) or statuses[request].filed
     return Letter(statuses[request], receipt, as_of, selection.case if selection else None)

@@ -66,8 +66,8 @@ def _training(status: RequestStatus) -> Iterator[str]:
         yield "The other sites do so only once the operator has agreed."
     if status.partial:
         yield (
-            "When the request was made, other records of the same patient, or identical copies of "
-            "an image, were held elsewhere. This request does not cover those."
+            "Other records of the same patient, or identical copies of an image, were found "
+            "elsewhere. This request does not cover those."
         )
 
 

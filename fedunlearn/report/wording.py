@@ -63,8 +63,8 @@ def _asked(request: Request, status: RequestStatus) -> str:
     what = {
         "class": f'to retire the class "{status.label}"',
         "client": "to withdraw, with all of its records",
-        "patient": f"to forget one patient ({count} records)",
-        "records": f"to forget {count} records",
+        "patient": f"to forget one patient, with {count} records still in training",
+        "records": f"to forget a list of records, {count} of them still in training",
     }[request.kind]
     return f"On {status.filed[:10]}, {request.client} asked {what}."
 

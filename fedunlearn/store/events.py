@@ -210,6 +210,8 @@ class Summary(Document):
     filed_by_site: list[str] = []
     receipts: dict[str, str] = {}
     """For each request whose images are erased, the hash of the event that has its receipt."""
+    clients: list[str] = []
+    keys: dict[str, str] = {}
     revoked_keys: dict[str, str] = {}
     copies: list[Copy] = []
 
@@ -259,7 +261,7 @@ Event = (
     | CopyDeleted
     | Restored
 )
-SUMMARISED = (Requested, Answered, Revoked, Exported, CopyDeleted, Restored)
+SUMMARISED = (Requested, Answered, Enrolled, Revoked, Exported, CopyDeleted, Restored)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 

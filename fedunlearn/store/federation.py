@@ -112,6 +112,8 @@ class Federation:
         self.ledger.append(*entries[1:])
         for event, self.head in zip(new, entries[1:], strict=True):
             self.state.apply(event, self.head)
+        if any(isinstance(event, events.Restored) for event in new):
+            self._withdraw_documents()
         summary = self.state.summary(self.head.hash)
         write_atomically(self.summary_path, summary.model_dump_json().encode())
         for file in set(self._summaries()) - {self.summary_path}:
@@ -219,6 +221,12 @@ class Federation:
     def summary_path(self) -> Path:
         """Its name is new for each event, so it stays when an older copy is put over the rest."""
         return self.directory / f"ledger.{self.head.hash}.summary"
+
+    def _withdraw_documents(self) -> None:
+        """Delete the report, and the letters that a restore has made untrue."""
+        letters = (f"letters/{request}.html" for request in self.state.reopened)
+        for name in ("report.html", "report.csv", *letters):
+            (self.directory / name).unlink(missing_ok=True)
 
     def _summaries(self) -> list[Path]:
         return list(self.directory.glob("ledger.*.summary"))

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from safetensors import SafetensorError, safe_open
+
 from fedunlearn.errors import Damaged, Failure, reading
 from fedunlearn.files import replacing, write_atomically
 from fedunlearn.receipt import Receipt
@@ -24,6 +26,8 @@ class Heard(Document):
     name: str
     requests: list[Request]
     proposed: list[str]
+    proposals: list[Request] = []
+    """Those of `proposed` that still wait for the operator."""
     statuses: list[RequestStatus] = []
     as_of: str | None = None
     known_heads: dict[str, list[str]] | None = None
@@ -76,7 +80,8 @@ class Mailbox:
         own = (
             filing.request_of(heard.name if heard else self.site.name) for filing in self.filings()
         )
-        return list({r.id: r for r in [*own, *(heard.requests if heard else [])]}.values())
+        known = [*heard.proposals, *heard.requests] if heard else []
+        return list({request.id: request for request in [*own, *known]}.values())
 
     def heard(self) -> Heard | None:
         return _read(self._heard, Heard) if self._heard.exists() else None
@@ -95,6 +100,9 @@ class Mailbox:
             heard = heard.model_copy(update={"dropped": dropped})
         if heard != earlier:
             write_atomically(self._heard, heard.model_dump_json().encode())
+        for request in [*heard.requests, *heard.proposals]:
+            with suppress(Damaged):  # that stops its training, but not its other requests
+                self.site.exclude(request)
         done = {request.id for request in delivery.erase}
         needed = [request.id for request in heard.requests if request.id not in done]
         if any(request.kind == "client" for request in delivery.erase):
@@ -106,6 +114,14 @@ class Mailbox:
             if self.is_genuine(text):
                 self._keep(Receipt.model_validate_json(text), text, heard)
         return erased
+
+    def model_head(self) -> str | None:
+        """Return the ledger event of the site's copy of the model, if it has one."""
+        if not self.model.exists():
+            return None
+        with suppress(OSError, SafetensorError), safe_open(self.model, "numpy") as export:
+            return str((export.metadata() or {}).get("ledger_head"))
+        return "damaged"
 
     def keep_model(self, export: bytes) -> None:
         """Put an export in the place of the site's copy, if the federation has signed it."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -23,7 +24,7 @@ from fedunlearn.store import signing
 
 COLUMNS = ("ids", "patients", "clients", "splits")
 EVALUATED_SPLITS = ("validation", "test")
-PRIVATE_KEY = "key"
+PRIVATE_KEY, SECRET = "key", "secret"
 MAX_FILE_NAME = 255
 
 
@@ -103,6 +104,7 @@ class Site:
         save_records(share.records, self.directory / "records")
         erase_records(self.directory / "records", np.flatnonzero(share.splits == "reference"))
         (self.directory / "requests").mkdir(mode=0o700)
+        write_atomically(self.directory / SECRET, secrets.token_hex(32).encode())
         os.sync()
         self.index.create(share)
 
@@ -234,8 +236,9 @@ class Site:
 
     @cached_property
     def _secret(self) -> bytes:
-        """Every backup of the site has these files, and the server has neither."""
-        files = [self.index.path, self.directory / PRIVATE_KEY]
+        """Every backup of the site has this, and the server does not. Format 1 made no secret."""
+        own = self.directory / SECRET
+        files = [own] if own.exists() else [self.index.path, self.directory / PRIVATE_KEY]
         return _digest(b"".join(file.read_bytes() for file in files if file.exists()))
 
     def _excluded(self) -> Iterable[str]:

@@ -111,6 +111,8 @@ class State:
         """As in `joined`, the values are events' numbers."""
         self.replaced = 0
         """The number of the last event in which a request replaced the model."""
+        self.fresh_exports: set[str] = set()
+        """The hashes of the exports' events since then."""
 
         self.heads: set[str] = set()
         """The hashes of all events, those that are known to be lost in a restore too."""
@@ -181,6 +183,7 @@ class State:
             case events.Exported():
                 copy = Copy(time=entry.time, **event.model_dump(exclude={"event"}))
                 self.copies[copy] = entry.number
+                self.fresh_exports.add(entry.hash)
             case events.CopyDeleted():
                 self.copies = {c: n for c, n in self.copies.items() if c.file != event.file}
             case events.Restored():
@@ -228,7 +231,7 @@ class State:
         if event.contributors is not None:
             self.contributors = set(event.contributors)
         if event.model:
-            self.optimizer, self.replaced = None, entry.number
+            self.optimizer, self.replaced, self.fresh_exports = None, entry.number, set()
         if is_retraining:
             if (done := self.retrainings.get(0)) and self.covers(done, self.requests):
                 self.optimizer = done.optimizer
@@ -247,8 +250,9 @@ class State:
 
     def _apply_restore(self, lost: events.Summary, entry: Entry) -> None:
         self.restored, self.retrainings = entry.time, {}
+        for client in [*lost.clients, *(request.client for request in lost.requests)]:
+            self._add_client(client, entry)
         for request in lost.requests:
-            self._add_client(request.client, entry)
             if (name := request.id) not in self.requests:
                 self._add_request(request, entry, by_site=name in lost.filed_by_site)
             known, head = self.receipt_heads.setdefault(name, set()), lost.receipts.get(name)
@@ -259,7 +263,11 @@ class State:
             known.add(head or lost.head)
         self.heads.add(lost.head)
         self.revoked_keys |= lost.revoked_keys
-        self.keys = {c: key for c, key in self.keys.items() if key not in self.revoked_keys}
+        self.keys = {
+            c: key
+            for c, key in [*lost.keys.items(), *self.keys.items()]
+            if key not in self.revoked_keys
+        }
         # Which models they hold is not known, so they count as older than every retraining.
         self.copies = dict.fromkeys(lost.copies, 0) | self.copies
 
@@ -270,6 +278,8 @@ class State:
             filed_by_site=sorted(self.filed_by_site),
             receipts={n: str(r.ledger_head) for n, r in self.receipts.items() if self.is_applied(n)}
             | dict.fromkeys(sorted(self.reopened), head),
+            clients=self.clients,
+            keys=self.keys,
             revoked_keys=self.revoked_keys,
             copies=list(self.copies),
         )

@@ -216,7 +216,7 @@ def test_a_scale_is_never_fitted_to_the_new_images(tiny, own, predict, tmp_path)
 def test_a_retired_class_is_never_the_label(tiny, tiny_file, cli, predict, tmp_path):
     labels = [row["label"] for row in predict(tiny, tiny_file).values()]
     retired = max(labels, key=labels.count)
-    cli.forget(tiny, "north", "--class", retired, *sets("method.most-steps=1"), code=None)
+    cli.forget(tiny, "north", "--class", retired, *sets("method.most-steps=1"))
     cli("export", tiny, export := tmp_path / "m.safetensors", "--force")
     for model in (tiny, export):
         rows = predict(model, tiny_file, "--force", "--factory", FACTORY).values()

@@ -327,7 +327,7 @@ def test_a_list_finds_numbers_that_the_manifest_has_as_floats(flag, cli):
     cli("train", "f", "--dataset", file, "--clients=2", "--rounds=1", *SMALL)
     first = ids_at(Path("f"), "client-0")[0]
     Path("list").write_text(first.removesuffix(".0"))
-    result = cli("forget", "f", "--client=0", flag, "list", "--dry-run", code=None)
+    result = cli("forget", "f", "--client=0", flag, "list", "--dry-run")
     assert "1 record at client-0" in result.out + result.err
 
 

@@ -175,9 +175,7 @@ def test_an_oversized_yaml_or_archive_is_refused_unread(cli, tmp_path):
 def test_any_torchvision_classifier_trains_forgets_and_exports(name, cli, tiny_file, tmp_path):
     directory, own = tmp_path / "f", sets(f"model.name={name}", "guard.budget=100")
     cli("train", directory, "--dataset", tiny_file, "--rounds", 1, *own)
-    receipt = cli.forget(
-        directory, "north", "--class", "1", *sets("method.most-steps=2"), code=None
-    )
+    receipt = cli.forget(directory, "north", "--class", "1", *sets("method.most-steps=2"))
     assert receipt["candidate"] != receipt["model_before"]
     cli("export", directory, tmp_path / "m.safetensors", "--force")
     models.get_model(name, num_classes=3).load_state_dict(load_file(tmp_path / "m.safetensors"))

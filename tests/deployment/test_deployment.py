@@ -143,7 +143,7 @@ def test_a_site_can_ask_only_about_itself(claim, deployed):
         return reply
 
     deployed.grid.tamper = forge
-    deployed.serve(code=None)
+    deployed.serve()
     expected = ["north"] if "client" in claim else []
     assert [request.client for request in deployed.state.requests.values()] == expected
     assert [request.id for request in deployed.state.proposals] == [taken]
@@ -367,3 +367,24 @@ def test_the_filing_date_is_the_sites_but_never_in_the_future(deployed, pass_day
         for r in (receipts[early], receipts[ahead])
     ]
     assert days == [5, 0]
+
+
+def test_a_site_withdrawn_while_it_was_off_erases_its_images_and_settles_its_filing(deployed):
+    deployed.nodes["west"].status = "offline"
+    filing = deployed.file("west", "--patient", "secret-west-p1")
+    withdrawal = deployed.cli.forget(deployed.directory, "west", "--all", "--method=retrain")
+    site, invitation = open_site(deployed.site("west"))
+    Mailbox(site).take(answer_pickup(deployed.federation, pickup_path(site.directory, invitation)))
+    assert not np.load(site.directory / "records/images.npy").any()
+    (row,) = (row for row in deployed.at_site("west")["requests"] if row["request"] == filing)
+    assert (row["verdict"], row["due"], row["settled_by"]) == ("exact", None, withdrawal["request"])
+    deployed.cli("verify", site.directory)
+
+
+def test_a_second_proposal_of_a_retired_class_is_settled_by_the_first(deployed):
+    first, second = (deployed.file(name, "--class", "digit 2") for name in ("north", "south"))
+    deployed.serve()
+    deployed.cli("forget", deployed.directory, "--request", first, "--method", "retrain")
+    deployed.serve()
+    (row,) = deployed.at_site("south")["requests"]
+    assert (row["request"], row["verdict"], deployed.state.outstanding) == (second, "exact", [])

@@ -150,3 +150,55 @@ def test_a_site_keeps_every_receipt_and_takes_none_without_the_signature(deploye
     deployed.serve()
     files = (deployed.site("north") / "receipts").rglob(f"{request}*")
     assert {json.loads(file.read_text())["verdict"] for file in files} == {"inconclusive", "exact"}
+
+
+def test_a_restored_server_hears_the_sites_before_it_trains(deployed, tmp_path):
+    cli, directory = deployed.cli, deployed.directory
+    cli("backup", directory, file := tmp_path / "monday.tar")
+    deployed.nodes["west"].status = "offline"
+    cli.forget(directory, "west", "--all", "--method", "retrain")
+    shutil.rmtree(directory)
+    cli("restore", directory, file)
+    deployed.nodes["west"].status = "online"
+    deployed.start()
+    deployed.grid.sent.clear()
+    deployed.train(4)
+    assert ("west", "train") not in deployed.grid.sent
+
+
+def test_a_restore_keeps_later_sites_and_deletes_letters_that_no_longer_hold(deployed, tmp_path):
+    cli, directory = deployed.cli, deployed.directory
+    cli("backup", directory, file := tmp_path / "monday.tar")
+    cli("client", "key", tmp_path / "east")
+    cli("deploy", "enrol", directory, "east", tmp_path / "east/key.pub")
+    request = cli.forget(directory, "west", "--all", "--method", "retrain")["request"]
+    assert FOR_GOOD in letter_of(cli, directory, request) + report_of(cli, directory).text
+    cli("restore", directory, file)
+    assert not list(directory.rglob("*.html"))
+    assert "east" in deployed.state.keys
+    assert "east, north" in letter_of(cli, directory, request)
+
+
+def test_a_restored_site_gets_back_its_proposal_its_lists_and_the_current_model(deployed, tmp_path):
+    cli, site = deployed.cli, deployed.site("north")
+    cli("client", "fetch", site, code=1)
+    deployed.run(1)
+    old = shutil.copytree(site, tmp_path / "old")
+    deployed.file("north", "--class", "digit 2")
+    deployed.file("north", "--patient", "secret-north-p1")
+    deployed.serve()
+    cli("retrain", deployed.directory)
+    replace_folder(site, by=old)
+    cli("client", "key", site, "--new")
+    cli("deploy", "revoke", deployed.directory, "north")
+    cli("deploy", "enrol", deployed.directory, "north", site / "key.pub")
+    deployed.grid.add_site(site)
+
+    deployed.train(4)
+    assert deployed.state.rounds[-1].classes["north"] == [0, 1, 3, 4]
+    deployed.run(1)
+    assert {row["status"] for row in deployed.at_site("north")["requests"]} == {
+        "proposed",
+        "applied",
+    }
+    assert (site / "model.safetensors").read_bytes() != (old / "model.safetensors").read_bytes()

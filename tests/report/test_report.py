@@ -25,8 +25,8 @@ def test_names_stay_text(cli, tiny_arrays, tmp_path, monkeypatch):
     monkeypatch.setitem(medmnist.INFO["breastmnist"], "MD5", md5)
     directory, found = tmp_path / "f", sets(f"data-dir={tmp_path}", "guard.budget=100")
     cli("train", directory, "--dataset", "breastmnist", "--rounds", 1, *SMALL, *found)
-    cli.forget(directory, "=1+1", "--class", "=2+2", code=None)
-    cli.forget(directory, SCRIPT, "--all", code=None)
+    cli.forget(directory, "=1+1", "--class", "=2+2")
+    cli.forget(directory, SCRIPT, "--all")
 
     page = report_of(cli, directory)
     assert "script" not in page.tags

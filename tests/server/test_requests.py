@@ -17,7 +17,7 @@ ARRAYS = ("labels", "images")
 
 @pytest.mark.parametrize("what", [PATIENT, ("--class", "1"), ("--all",)])
 def test_no_other_client_is_messaged(what, cli, tiny):
-    receipt = cli.forget(tiny, "north", *what, code=None)
+    receipt = cli.forget(tiny, "north", *what)
     assert cli.grid.sent == [("north", "train.unlearn")]
     assert receipt["traffic"]["contacted"] == ["north"]
 
@@ -187,7 +187,7 @@ def test_a_class_does_not_go_while_an_unheard_client_may_hold_it(cli, tiny_file,
     one_client = sets("training.fraction=0.3", "guard.budget=100")
     cli("train", tmp_path / "f", "--dataset", tiny_file, "--rounds", 1, *one_client)
     (only,) = cli.grid.contacted
-    assert cli.forget(tmp_path / "f", only, "--all", code=None)["classes_gone"] == []
+    assert cli.forget(tmp_path / "f", only, "--all")["classes_gone"] == []
 
 
 def test_each_patient_gets_a_receipt_and_the_model_is_worked_on_once(cli, tiny, tmp_path):
@@ -247,3 +247,18 @@ def test_forgetting_before_the_first_round_is_refused_with_the_cause(cli, tiny_f
     refused = cli("forget", tmp_path / "f", "--client=north", *PATIENT, code=2)
     assert "No round has been trained yet" in refused.err
     assert cli.forget(tmp_path / "f", "north", *PATIENT, "--method=retrain")["verdict"] == "exact"
+
+
+def test_copies_are_found_for_a_held_out_record_and_for_one_erased_earlier(
+    cli, tiny_arrays, tmp_path, trained_images
+):
+    arrays = {name: array.copy() for name, array in tiny_arrays.items()}
+    held_out = arrays["train_images"][20] = arrays["test_images"][0]
+    arrays["train_images"][40] = arrays["train_images"][6]
+    np.savez(tmp_path / "copy.npz", **arrays)
+    cli("train", directory := tmp_path / "f", "--dataset", tmp_path / "copy.npz", *TINY)
+    assert cli.forget(directory, "north", "--records", id_file(tmp_path, ["scan-6"]))["partial"]
+    assert cli.forget(directory, "north", *PATIENT)["held_elsewhere"] == ["south"]
+    trained_images.clear()
+    cli.forget(directory, "north", "--records", id_file(tmp_path, ["test/0"]), "--method=retrain")
+    assert held_out.tobytes() not in trained_images

@@ -39,7 +39,7 @@ def test_twins_that_differ_only_in_forgotten_records_end_bit_identical(cli, tiny
         np.savez(tmp_path / f"{name}.npz", **arrays)
         cli("train", directory := tmp_path / name, "--dataset", tmp_path / f"{name}.npz", *TINY)
         listed = id_file(tmp_path, [f"scan-{row}" for row in rows[:-2]])
-        cli.forget(directory, "north", "--records", listed, code=None)
+        cli.forget(directory, "north", "--records", listed)
         cli("train", directory, "--rounds", 3)
         cli.forget(directory, "south", "--patient", "patient-20")
         before = model_of(directory)
@@ -99,7 +99,7 @@ def test_a_refused_request_stays_open_when_its_records_are_filed_in_pieces(cli, 
     assert set(ids) < set(ids_at(marked, "client-0"))
     for start in range(0, len(ids), 9):
         piece = id_file(tmp_path, ids[start : start + 9])
-        cli.forget(marked, "client-0", "--records", piece, code=None)
+        cli.forget(marked, "client-0", "--records", piece)
     again = cli("forget", marked, "--request", refused["request"], *idle, "--json", code=3).json
     assert (again["status"], again["verdict"]) == ("open", "not-forgotten")
 

@@ -85,7 +85,7 @@ def test_sampling_asks_a_changing_share_of_the_clients(cli, tiny_file, tmp_path)
 def test_a_client_left_with_one_record_or_none_does_not_break_a_round(cli, tiny, tmp_path):
     for client, rows in {"north": range(29), "south": range(30, 60)}.items():
         ids = id_file(tmp_path, (f"scan-{row}" for row in rows))
-        cli.forget(tiny, client, "--records", ids, code=None)
+        cli.forget(tiny, client, "--records", ids)
     cli("train", tiny, "--rounds", 3)
     last = Federation(tiny).state.rounds[-1]
     assert not last.dropped

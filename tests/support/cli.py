@@ -37,7 +37,7 @@ class Cli:
             stack.enter_context(contextlib.redirect_stdout(out))
             stack.enter_context(contextlib.redirect_stderr(err))
             result = Result(main.run([str(a) for a in arguments]), out.getvalue(), err.getvalue())
-        assert code is None or result.code == code, result
+        assert result.code == code, result
         return result
 
     def forget(self, directory, client, *arguments, code=0):
