@@ -86,7 +86,7 @@ def trained_images(monkeypatch):
 
     def spy(model, records, *arguments, **keywords):
         seen.update(image.tobytes() for image in records.images)
-        train_locally(model, records, *arguments, **keywords)
+        return train_locally(model, records, *arguments, **keywords)
 
     monkeypatch.setattr(handlers, "train_locally", spy)
     return seen

@@ -156,7 +156,7 @@ def test_central_takes_the_users_weights_and_forget_set(cli, tmp_path):
         ("--set forget.share=0.00001", "forget set is empty"),
         ("--set forget.least-images=5", "forget set is empty"),
         ("--records absent.txt", "No such file"),
-        ("--weights absent.safetensors", "Cannot read"),
+        ("--weights absent.safetensors", "There is no file"),
         ("--method fedcdp", "needs a federation"),
         ("--dataset muceleba --set data-dir=nowhere", "list_attr_celeba.txt"),
         ("--dataset mmufac --set data-dir=mufac", 'no column "age_class"'),

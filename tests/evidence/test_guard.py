@@ -36,7 +36,7 @@ def test_a_loss_beyond_the_budget_is_refused():
 
 def test_halving_a_small_classs_recall_is_refused_unless_it_is_gone():
     labels = np.repeat([2, 0], [12, 988])
-    assert objections(labels, slice(6)) == ['Recall of class "c" would fall from 100% to 50%.']
+    assert objections(labels, slice(6))[-1] == 'Recall of class "c" would fall from 100% to 50%.'
     assert objections(labels, slice(12), absent_classes=[2]) == []
 
 

@@ -11,7 +11,7 @@ from fedunlearn.store.federation import Federation
 from server import requests
 from tests.support.deployment import Deployment
 from tests.support.faults import Killed, kill_at, leave_open, silence
-from tests.support.federations import TINY, id_file, ids_at, model_of, sets
+from tests.support.federations import SMALL, TINY, id_file, ids_at, model_of, sets
 
 PATIENT = ("--patient", "patient-3")
 
@@ -32,12 +32,13 @@ def test_a_request_is_due_after_the_set_days_until_it_is_exact(cli, tiny_file, t
 
 def test_twins_that_differ_only_in_forgotten_records_end_bit_identical(cli, tiny_arrays, tmp_path):
     rows, rng, exports = [*range(4, 20), 40, 41], np.random.default_rng(0), []
+    recipe = ["--rounds=2", *SMALL, *sets("training.freeze-norm-after=1", "guard.budget=100")]
     twin = {name: array.copy() for name, array in tiny_arrays.items()}
     twin["train_images"][rows] = rng.integers(0, 256, twin["train_images"][rows].shape)
     twin["train_labels"][rows] = (twin["train_labels"][rows] + 1) % 3
     for name, arrays in {"a": tiny_arrays, "b": twin}.items():
         np.savez(tmp_path / f"{name}.npz", **arrays)
-        cli("train", directory := tmp_path / name, "--dataset", tmp_path / f"{name}.npz", *TINY)
+        cli("train", directory := tmp_path / name, "--dataset", tmp_path / f"{name}.npz", *recipe)
         listed = id_file(tmp_path, [f"scan-{row}" for row in rows[:-2]])
         cli.forget(directory, "north", "--records", listed)
         cli("train", directory, "--rounds", 3)

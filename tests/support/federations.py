@@ -11,7 +11,7 @@ def sets(*pairs):
 
 
 SMALL = sets("model.name=tests.support.networks:small")
-TINY = ["--rounds", 2, *SMALL, *sets("guard.budget=100")]
+TINY = ["--rounds", 2, *SMALL, *sets("recipe=plain", "guard.budget=100")]
 
 
 def snapshot(directory):
