@@ -12,18 +12,9 @@ def test_the_seed_alone_decides_the_weights(cli, tiny, tiny_file, tmp_path):
     """Neither a resume, nor a move, nor the order of replies plays a part."""
     cli("train", tiny, "--rounds", 3)
     cli.grid.reorder = lambda replies: replies[::-1]
+    flags = ["--dataset", tiny_file, "--rounds", 3, *SMALL, *sets("recipe=plain")]
     for seed in (0, 1):
-        cli(
-            "train",
-            tmp_path / str(seed),
-            "--dataset",
-            tiny_file,
-            *SMALL,
-            "--rounds",
-            3,
-            "--seed",
-            seed,
-        )
+        cli("train", tmp_path / str(seed), *flags, "--seed", seed)
     assert model_of(tiny) == model_of(tmp_path / "0") != model_of(tmp_path / "1")
 
 
