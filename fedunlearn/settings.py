@@ -12,7 +12,7 @@ from fedunlearn.configuration import Overrides, Section, parse
 
 FOR_SKEW: Overrides = {"training.freeze-norm-after": 8, "training.clip": 2.0}
 RECIPES: dict[str, Overrides] = {
-    "scratch": FOR_SKEW | {"training.prior": 0.5},
+    "scratch": FOR_SKEW | {"training.prior": 0.4},
     "fine-tuning": FOR_SKEW
     | {"training.freeze-norm-after": 2, "training.prior": 0.75, "training.lr": 0.005},
 }
