@@ -10,7 +10,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

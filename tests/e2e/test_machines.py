@@ -108,6 +108,7 @@ def world(digits, tmp_path):
         yield World(home, machines, digits, tmp_path)
 
 
+@pytest.mark.xdist_group("life")
 def test_a_federations_life(world):
     each_machine_sees_only_its_own_files(world)
     training_gives_the_model_that_a_simulation_does(world)
@@ -120,6 +121,7 @@ def test_a_federations_life(world):
     no_id_is_anywhere_on_the_servers_machine(world)
 
 
+@pytest.mark.xdist_group("faults")
 def test_a_federation_outlives_its_faults(world):
     a_site_that_sends_nan_is_named_and_the_model_is_unharmed(world)
     a_late_reply_is_ignored(world)
@@ -254,7 +256,8 @@ def no_id_is_anywhere_on_the_servers_machine(world):
     files = [path for path in world.server.folder.rglob("*") if path.is_file()]
     assert {"ledger.sqlite", "server.log", "news.jsonl"} <= {path.name for path in files}
     assert not [path for path in files if re.search(rb"secret-[nsw]", path.read_bytes())]
-    assert len([path for path in files if path.suffix in (".safetensors", ".db")]) == 1
+    stored = sorted(path.parent.name for path in files if path.suffix in (".safetensors", ".db"))
+    assert stored == ["models", "optimizer"]
 
 
 def a_site_that_sends_nan_is_named_and_the_model_is_unharmed(world):

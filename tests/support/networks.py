@@ -27,7 +27,7 @@ class Faulty(nn.Sequential):
 
     def forward(self, images):
         home = Path(os.environ.get("MACHINE", "/nowhere"))
-        while torch.is_grad_enabled() and (home / "hang").exists():
+        while (home / "hang").exists():
             (home / "hanging").touch()
             time.sleep(0.1)
         logits = super().forward(images)
