@@ -10,11 +10,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from fedunlearn.configuration import Overrides, Section, parse
 
-FOR_SKEW: Overrides = {"training.freeze-norm-after": 8, "training.clip": 2.0}
 RECIPES: dict[str, Overrides] = {
-    "scratch": FOR_SKEW | {"training.prior": 0.4},
-    "fine-tuning": FOR_SKEW
-    | {"training.freeze-norm-after": 2, "training.prior": 0.75, "training.lr": 0.005},
+    "scratch": {"training.freeze-norm-after": 13, "training.clip": 2.0, "training.prior": 0.4},
+    "fine-tuning": {
+        "training.freeze-norm-after": 2,
+        "training.clip": 2.0,
+        "training.prior": 0.75,
+        "training.lr": 0.02,
+        "training.shift": 2,
+    },
 }
 SERVER_MOMENTUM = 0.7
 SCHEDULE = ("lr", "decay_after", "decay", "decay_floor")
