@@ -21,7 +21,7 @@ STARTS = {"scratch": [], "pretrained": ["--set=model.weights=timm/resnet18.tv_in
 SEEDS = (0, 1, 2)
 MARKED_SEED = 2
 """BloodMNIST's runs with this seed have the paper's marker, on 4% of the training images."""
-JPEG_SETTINGS = ["image-size=64", "rounds=8", "training.decay-after=5", "images.suffix=.jpg"]
+JPEG_SETTINGS = ["image-size=64", "rounds=6", "training.decay-after=4", "images.suffix=.jpg"]
 JPEG_COLUMNS = ["image=image_id", "id=image_id", "label=dx", "patient=lesion_id", "client=source"]
 
 
