@@ -36,6 +36,7 @@ FOR_DIGITS: Overrides = {
     "training.decay-after": 8,
     "scenario.marker.shade": 255,
 }
+SIMULATED_DIGITS: Overrides = {"recipe": "plain"}
 # Each round of a deployment takes seconds to start, so there are fewer, with more work in each.
 DEPLOYED: Overrides = {"clients": 3, "rounds": 5, "training.epochs": 3, "training.decay-after": 3}
 
@@ -58,7 +59,8 @@ def demo(
     directory = directory or _unused_directory()
     if exists(directory):
         raise BadInput(f"{directory} already holds a federation; give --out a new directory.")
-    sized = FOR_DIGITS if given.get("dataset", "digits") == "digits" else {}
+    is_digits = given.get("dataset", "digits") == "digits"
+    sized = FOR_DIGITS | ({} if deployed else SIMULATED_DIGITS) if is_digits else {}
     given = STORY | sized | (DEPLOYED if deployed else {}) | given
     settings = settings_for(directory, given)
     check_fit(settings.runtime)
@@ -138,6 +140,7 @@ def _show_story(state: State, receipt: Receipt, exact: Receipt) -> None:
         ([stage, percent(s.accuracy), percent(s.marker_success)] for stage, s in scores.items()),
     )
     out.print(
-        "Marker success is how often the marker gets its label for an image of another class."
+        "Marker success is how often the marker gets its label for an image of another class.\n"
+        "A model that never saw the marker can give that label by chance."
     )
     out.print(f"Clients contacted for the withdrawal: {', '.join(receipt.traffic.contacted)}.\n")

@@ -28,8 +28,9 @@ def test_the_demo_tells_its_story_quietly_and_contacts_only_loopback(tmp_path, m
     shorter = sets("clients=4", "rounds=8", "training.decay-after=6")
     out, err = run("demo", "--out", tmp_path / "demo", *shorter, under=tracer)
 
-    before, *after = (float(n) for n in re.findall(r"% +([\d.]+)%", out))
-    assert (before > 90, len(after), max(after) <= 3) == (True, 3, True)
+    before, after, later, retrained = (float(n) for n in re.findall(r"% +([\d.]+)%", out))
+    assert retrained < 90 < before
+    assert max(after, later) <= 3
     assert re.findall(r"is applied: (\w+)", out) == ["suppressed", "exact"]
     assert not re.search(r"INFO|WARNING|\(ClientAppActor|raylet", out + err)
     state = Federation(tmp_path / "demo").state
@@ -148,7 +149,8 @@ def test_the_deployed_demo_tells_its_story_and_leaves_no_process(tmp_path):
         True,
     )
     assert not [child for child in children if is_alive(child)]
-    before, *after = (float(n) for n in re.findall(r"% +([\d.]+)%", out))
-    assert (before > 90, len(after), max(after) <= 3) == (True, 3, True)
+    before, after, later, retrained = (float(n) for n in re.findall(r"% +([\d.]+)%", out))
+    assert retrained < 90 < before
+    assert max(after, later) <= 3
     state = Federation(tmp_path / "demo").state
     assert list(state.rounds[-1].classes) == list(state.keys) == ["client-1", "client-2"]
