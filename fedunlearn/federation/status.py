@@ -87,7 +87,7 @@ def describe_score(state: State) -> list[str]:
     )
     retired = [state.classes[label] for label in state.retired]
     recalls = (
-        f"{name} {percent(share)}" for name, share in score.recall.items() if name not in retired
+        f"{name} ({percent(share)})" for name, share in score.recall.items() if name not in retired
     )
     lines = [f"{', '.join(figures)}.", f"Recall: {', '.join(recalls)}."]
     if retired:

@@ -64,8 +64,8 @@ def test_a_class_goes_and_stays_gone(cli, marked):
 
 def test_a_class_leaves_with_its_only_holder(cli, tmp_path):
     owner = sets("scenario.class-owner.label=4", "scenario.class-owner.client=client-1")
-    schedule = sets("recipe=plain", "training.batch-size=32", "training.decay-after=6")
-    cli("train", tmp_path / "f", "--clients", 2, "--rounds", 6, *SMALL, *schedule, *owner)
+    schedule = sets("recipe=plain", "training.decay-after=11")
+    cli("train", tmp_path / "f", "--clients", 8, "--rounds", 14, *SMALL, *schedule, *owner)
     assert cli.status(tmp_path / "f")["test"]["recall"]["4"] > 0.3
     receipt = cli.forget(tmp_path / "f", "client-1", "--all", *sets("guard.budget=5"))
     assert (receipt["verdict"], receipt["classes_gone"]) == ("suppressed", ["4"])
