@@ -14,10 +14,6 @@ MAX_RESTARTS = 2
 """How often sites' requests may send a retraining back to its start. Then they wait for it."""
 
 
-class Postponed(Failure):
-    pass
-
-
 def try_out(server: ServerContext, step: Forget) -> list[Receipt]:
     """Return the receipts that a method would earn. Nothing is recorded."""
     made = attempt(server, step)
@@ -36,7 +32,7 @@ def serve_requests(server: ServerContext, step: Forget, *, can_wait: bool = Fals
         receipts = write_receipts(server, step.requests, made)
         restarts = receipts[0].changed_the_model and state.would_restart_retraining(names)
         if can_wait and restarts and state.retraining and state.retraining.restarts >= MAX_RESTARTS:
-            raise Postponed("It waits for the retraining that is under way.")
+            raise Failure("It waits for the retraining that is under way.")
         return commit(server, receipts, made)
     except Exception as error:
         failed = [

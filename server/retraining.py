@@ -91,7 +91,8 @@ def _finish(server: ServerContext, done: Retraining, step: Forget | None) -> lis
     covered = [
         r for r in list(state.requests.values())[: done.requests] if not state.is_exact(r.id)
     ]
-    measured = attempt(server, step) if step and server.federation.has_model() else None
+    has_model = server.federation.has_model()
+    measured = attempt(server, step) if step and has_model else None
     candidate = measured.candidate if measured else candidate_of(done, server.manager)
     taught = {label for classes in done.classes.values() for label in classes}
     once_taught = {label for r in state.rounds for own in r.classes.values() for label in own}
@@ -101,7 +102,7 @@ def _finish(server: ServerContext, done: Retraining, step: Forget | None) -> lis
         refusals=[],
         parts=[],
         absent_classes=find_absent_classes(once_taught, taught=taught, retired=state.retired),
-        before=server.validate(server.current_weights()) if server.federation.has_model() else None,
+        before=server.validate(server.current_weights()) if has_model else None,
         after=server.validate(candidate.weights),
         seconds=time.perf_counter() - started,
     )

@@ -24,7 +24,7 @@ from fedunlearn.settings import Aggregation, Settings
 
 FEDAVGM_MOMENTUM = 0.9
 ADAPTIVE_LR = 0.01
-"""Both are as for ResNet18 in Reddi et al., "Adaptive Federated Optimization" (2021)."""
+"""Starting points, not tuned here; `aggregation.*` overrides them."""
 STRUCTURE = "structure"
 
 

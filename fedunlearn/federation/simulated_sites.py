@@ -135,9 +135,10 @@ def copies_of(
     """Find images identical to selected ones. Return each one's row, with its selection's name."""
     sources = [(site.records, {row: name for name, own in selections.items() for row in own.rows})]
     held = {row: name for name, own in selections.items() for row in own.held_out}
-    for split, places in held_out.splits() if held_out and held else []:
-        names = {row: held[place] for row, place in enumerate(places.tolist()) if place in held}
-        sources += [(held_out.records(split), names)] if held_out else []
+    if held_out and held:
+        for split, places in held_out.splits():
+            names = {row: held[place] for row, place in enumerate(places.tolist()) if place in held}
+            sources.append((held_out.records(split), names))
     found = set()
     for records, name_of in sources:
         originals = records[np.array(sorted(name_of), int)]

@@ -94,7 +94,8 @@ def describe_score(state: State) -> list[str]:
         lines.append(f"These figures leave out the retired classes: {', '.join(retired)}.")
     if is_no_better_than_constant(score):
         lines.append(
-            f'The model is no more accurate than always answering "{score.majority_class}".'
+            "Allowing for chance, the model is no more accurate than always answering "
+            f'"{score.majority_class}".'
         )
     return lines
 
