@@ -65,7 +65,7 @@ def train(message: Message, context: Context) -> Message:
     reply = TrainRes(
         classes=records.classes,
         loss=loss if len(records) >= MIN_REPORTABLE and math.isfinite(loss) else None,
-        has_filings=Mailbox(site).has_news(),
+        has_filings=Mailbox(site).has_filings(),
         has_held_out=any(
             site.in_split(split).sum() >= MIN_REPORTABLE for split in EVALUATED_SPLITS
         ),

@@ -46,7 +46,7 @@ def upload(message: Message, context: Context) -> Message:
         parts[messages.ARRAYS] = messages.pack_arrays(Sums.of(drawn, ins.model_spec.classes).arrays)
     reply = SumsRes(
         classes=records.classes,
-        has_filings=Mailbox(site).has_news(ins.excluded),
+        has_filings=Mailbox(site).has_filings(ins.excluded),
         has_held_out=bool(held_out),
         revision=site.index.revisions[-1],
         computed=done,

@@ -125,8 +125,8 @@ class Simulation:
             "class": own.having(gone),
             "records": ~self.marked & (np.cumsum(~self.marked) <= ORDINARY_RECORDS),
         }[request]
-        past = TrainingHistory(clients=CLIENTS, rounds=ROUNDS, training=TRAINING)
-        return Task(model, own[forget], own[~forget], self.reference, gone, seed, past)
+        history = TrainingHistory(clients=CLIENTS, rounds=ROUNDS, training=TRAINING)
+        return Task(model, own[forget], own[~forget], self.reference, gone, seed, history)
 
 
 def timed(hardware: Hardware, work: Callable[[], T]) -> tuple[T, float]:

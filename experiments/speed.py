@@ -7,6 +7,8 @@ it takes a tenth of a core, so it has runs of its own.
 
 import contextlib
 import json
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -77,18 +79,21 @@ def stock(lab: Lab, federation: Callable[[Lab], Path], rounds: int) -> Row:
     }
 
 
-def large_images(lab: Lab) -> Path:
-    """Enlarge a tenth of BloodMNIST to 128 px."""
+def enlarged(size: int, every: int, lab: Lab) -> Path:
+    """Train on one in `every` of BloodMNIST's images, enlarged to this size."""
     source, arrays = np.load(lab.data / "bloodmnist.npz"), dict[str, Any]()
     for key in source:
-        own = source[key][::10]
+        own = source[key][::every]
         arrays[key] = (
-            np.array([Image.fromarray(x).resize((128, 128)) for x in own])
+            np.array([Image.fromarray(x).resize((size, size)) for x in own])
             if "images" in key
             else own
         )
-    np.savez(file := lab.work / "blood-128.npz", **arrays)
-    return lab.trained("speed-128", file, federations.PLAIN, f"--rounds={FEW_ROUNDS}")
+    np.savez(file := lab.work / f"blood-{size}.npz", **arrays)
+    return lab.trained(f"speed-{size}", file, federations.PLAIN, f"--rounds={FEW_ROUNDS}")
+
+
+AT_128, AT_224 = partial(enlarged, 128, 10), partial(enlarged, 224, 30)
 
 
 def request(lab: Lab, method: str) -> Row:
@@ -99,9 +104,20 @@ def request(lab: Lab, method: str) -> Row:
         if method == "ridge":
             flags = federations.ordinary_records(directory, "client-0", 3)
         started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+        imported = time.perf_counter()
         seconds = forget(directory, *flags, f"--method={method}")["seconds"]
-        whole = time.perf_counter() - started
-    return {"seconds": whole, "work": seconds["total"], "unlearning": seconds["unlearning"]}
+        return {
+            "seconds": time.perf_counter() - imported,
+            "work": seconds["total"],
+            "unlearning": seconds["unlearning"],
+            "import_torch": imported - started,
+        }
+
+
+def median_request(lab: Lab, method: str) -> Row:
+    runs = [request(lab, method) for _ in range(3)]
+    return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
 
 
 def crowd(lab: Lab, clients: int) -> None:
@@ -116,21 +132,23 @@ def main() -> None:
         "A round: fedunlearn": partial(ours, lab, federations.with_paper_marker),
         "A round: stock Flower": partial(stock, lab, federations.with_paper_marker, 20),
         "A round: float32": partial(ours, lab, variant("float32", *FLOAT32)),
-        "At 128 px: fedunlearn": partial(ours, lab, large_images),
-        "At 128 px: stock Flower": partial(stock, lab, large_images, FEW_ROUNDS),
+        "At 128 px: fedunlearn": partial(ours, lab, AT_128),
+        "At 128 px: stock Flower": partial(stock, lab, AT_128, FEW_ROUNDS),
+        "At 224 px: fedunlearn": partial(ours, lab, AT_224),
+        "At 224 px: stock Flower": partial(stock, lab, AT_224, FEW_ROUNDS),
         "ridge": partial(ours, lab, WITH_RIDGE),
         "ridge at 40 px": partial(
             ours, lab, variant("ridge-40", *RIDGE, "--set=ridge.input-size=40")
         ),
-        "forget": partial(request, lab, "maverick"),
-        "forget with ridge": partial(request, lab, "ridge"),
-        "forget --method retrain": partial(request, lab, "retrain"),
+        "forget": partial(median_request, lab, "maverick"),
+        "forget with ridge": partial(median_request, lab, "ridge"),
         "Memory: training 10 clients": partial(peak, partial(crowd, lab, 10)),
         "Memory: training 100 clients": partial(peak, partial(crowd, lab, 100)),
         "Memory: forget": partial(peak, partial(request, lab, "maverick")),
     }
     rows = lab.run(cases)
-    print_table(rows, ["seconds", "all_rounds", "test_accuracy", "work", "unlearning", "peak_gb"])
+    columns = ["seconds", "all_rounds", "test_accuracy", "work", "unlearning", "import_torch"]
+    print_table(rows, [*columns, "peak_gb"])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Times every command and API call of a simulation, for both strategies. Use an idle machine.
+"""Times the commands and API calls, for both strategies. Use an idle machine.
 
 The images are DermaMNIST's, moved by a few pixels so that no two are alike, three to a patient.
-Memory is the peak of the largest process. A FedAvg federation gets one round.
+Memory is the peak of the largest process. A FedAvg federation gets one round, and `central` one
+epoch. `experiments.deployed` times what needs a running server.
 """
 
 import os
@@ -10,7 +11,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from multiprocessing import get_context
+from multiprocessing.pool import Pool
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,14 @@ STRATEGIES = {
     "ridge": ["--strategy=ridge", "--set=ridge.input-size=32"],
 }
 CLIENTS, REPORTED, LISTED, IMAGES_A_REQUEST = 10, 200, 2000, 12
+APART = {
+    "deploy create": "d --address=127.0.0.1:9443 --dataset=data.npz",
+    "client join": "s d/invitation.json --dataset=data.npz --share=site-1",
+    "client request": "s --patient=p1",
+    "client update": "s --dataset=more.npz --share=site-1",
+    "central": "c --dataset=data.npz --set=training.epochs=1",
+}
+"""Commands that use no simulation."""
 MODULE_CALLS = """
 import numpy as np, torch, fedunlearn as fu
 model, data = fu.load("f", force=True), np.load("new.npz")
@@ -58,7 +69,16 @@ def write_data(lab: Lab, file: Path, count: int, first: int = 0) -> None:
 
 
 def measured(folder: Path, *command: object) -> list[float]:
-    """Return a command's seconds and gigabytes."""
+    """Return a command's seconds and gigabytes. A child's peak starts at its parent's size."""
+    return small_parent().apply(_measured, [folder, *command])
+
+
+@cache
+def small_parent() -> Pool:
+    return get_context("forkserver").Pool(1)
+
+
+def _measured(folder: Path, *command: object) -> list[float]:
     started = time.perf_counter()
     with (log := folder / "log.txt").open("w") as output:
         process = subprocess.Popen(
@@ -66,7 +86,7 @@ def measured(folder: Path, *command: object) -> list[float]:
         )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{command[1]} failed: {log.read_text()[-500:]}")
+        raise RuntimeError(f"{command[1]} failed: {log.read_text()[-500:]}")
     return [round(time.perf_counter() - started, 2), round(usage.ru_maxrss / 1e6, 2)]
 
 
@@ -102,6 +122,7 @@ def commands(lab: Lab, strategy: str, size: int) -> Row:
             "verify": cli("verify", "f"),
             "backup": cli("backup", "f", "backup.tar"),
             "restore": cli("restore", "restored", "backup.tar"),
+            "copies": cli("copies", "f"),
         }
         calls = {
             "status": "status()",
@@ -112,6 +133,7 @@ def commands(lab: Lab, strategy: str, size: int) -> Row:
             row[f"Federation.{title}"] = python(f"import fedunlearn as f; f.Federation('f').{call}")
         if strategy == "fedavg":
             row["load, unlearn and audit"] = python(MODULE_CALLS)
+            row |= {name: cli(*name.split(), *flags.split()) for name, flags in APART.items()}
     return {"commands": row}
 
 

@@ -121,7 +121,7 @@ class UnlearnContext:
             request=self.request,
             method=self.method.name,
             classes_elsewhere=sorted(manager.classes_beside(self.request.client)),
-            past=TrainingHistory(
+            history=TrainingHistory(
                 clients=clients, rounds=state.round, training=state.training_at(state.round or 1)
             ),
             **own,

@@ -1,5 +1,6 @@
 """The entry point: it turns every failure into one line and an exit code."""
 
+import gc
 import io
 import os
 import signal
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import click
 import typer
+import typer.core
 
 from fedunlearn.errors import BadInput, Failure, one_line
 
@@ -37,11 +39,13 @@ COMMANDS = {
     "client": "client",
     "isolate": "isolate",
 }
-"""Each command's module. It has a function of that name, or else an `app` of subcommands."""
+"""Each command's module. It has a function of that name, or else an `app` of subcommands.
+Typer's options for a command `name`, if any, are that module's `NAME_OPTIONS`."""
 
 
 def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     """Import only the commands that are named, which makes each start sooner."""
+    vars(typer.core)["HAS_RICH"] = False  # or its plain help has a backslash before each bracket
     app = typer.Typer(
         help="Federated unlearning that people can run, and check.",
         add_completion=False,
@@ -108,8 +112,11 @@ def _refuse_repeats(app: typer.Typer, arguments: list[str]) -> None:
 
 def main() -> None:
     os.umask(0o077)
+    gc.set_threshold(100_000)  # at Python's 700, collecting takes much of a long ledger's reading
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # spares a last collection, which frees nothing that the exit would not
+    sys.exit(code)

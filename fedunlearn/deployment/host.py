@@ -18,9 +18,7 @@ from fedunlearn.schema import digest_of
 from fedunlearn.store.federation import StoredFederation
 from fedunlearn.store.lock import Busy, locked
 
-# Flower would log each site's every poll. Its threads would spin while a site on the same machine
-# has work to do.
-VARIABLES = {"FLWR_LOG_LEVEL": "WARNING", "OMP_WAIT_POLICY": "PASSIVE"}
+VARIABLES = {"FLWR_LOG_LEVEL": "WARNING"}  # Flower would log each site's every poll
 
 
 def host(federation: StoredFederation, listen: Address | None, job: Job, report: Reporter) -> None:

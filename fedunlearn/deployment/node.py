@@ -68,7 +68,7 @@ class _Node:
         log, old_log = directory / LOG, (directory / LOG).with_suffix(".old.log")
         command = [sys.executable, "-P", "-m", WORKER, self._config.model_dump_json()]
         paths = os.pathsep.join(filter(None, [str(_app_folder()), os.environ.get("PYTHONPATH")]))
-        variables = {"OMP_WAIT_POLICY": "PASSIVE", "PYTHONPATH": paths}
+        variables = {"PYTHONPATH": paths}
         while True:
             if log.exists():
                 log.replace(old_log)
@@ -94,7 +94,7 @@ class _Node:
             if state.is_overdue or silence > SILENT_SECONDS:
                 return "is blocked"
             if state.beat != beat:
-                self._say_news()
+                self._report_changes()
             beat = state.beat
             if self._has_left(state):
                 return None
@@ -120,7 +120,7 @@ class _Node:
             self._report(Notice(text=trouble or "The node is working again."))
         self._trouble = trouble
 
-    def _say_news(self) -> None:
+    def _report_changes(self) -> None:
         try:
             heard = self._mailbox.heard()
         except Damaged:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedunlearn.data.records import Mask, Records
+from fedunlearn.data.records import Mask
 from fedunlearn.evidence import verdicts
 from fedunlearn.evidence.metrics import classification_metrics
 from fedunlearn.evidence.outputs import (
@@ -42,7 +42,7 @@ NO_RECORDS = Finding(
     verdict="inconclusive",
     reason="The requester has none of the request's images, so nothing was measured on them.",
 )
-BROKEN = Finding(verdict="not-forgotten", reason="The model's outputs are not finite.")
+BROKEN = Finding(verdict="not-forgotten", reason="The candidate's outputs are not finite.")
 D = TypeVar("D", bound=Document)
 
 
@@ -101,7 +101,10 @@ def _class_erasure(
     reference: Sequence[Outputs],
 ) -> tuple[Finding, Erasure]:
     more = triage.reference.records.having(triage.removed_classes)
-    stages = [seen + examples[more] for seen, examples in zip(own, reference, strict=True)]
+    stages = [
+        seen.without_images() + examples[more].without_images()
+        for seen, examples in zip(own, reference, strict=True)
+    ]
     hits = [seen.correct for seen in stages] + [with_original_head(triage, stages[1], reference[1])]
     # A class is merely named. A model that guesses has not learned it, however often it gives it.
     usual = _confusion(stages[0], triage.others) if _beats_guessing(triage) else 1.0
@@ -127,28 +130,31 @@ def _trigger_erasure(
     """Test the trigger's own records, and held-out clean images that it is put on."""
     restored = with_original_head(triage, own[1], reference)
 
-    def stages(records: Records) -> list[Outputs]:
-        found = [compute_outputs(model, records) for model in (triage.original, *models)]
-        again = replace(found[1], logits=frozen_head(triage.original)(found[1].features))
-        return found + [again] * (restored is not None)
+    def stages(before: Outputs) -> list[Outputs]:
+        return [before, *(compute_outputs(model, before.records) for model in models)]
 
-    def rates(marked: Records, clean: Records) -> dict[str, Rate]:
-        label, pairs = marked.labels[0], zip(stages(marked), stages(clean), strict=True)
+    def with_restored(found: Sequence[Outputs]) -> list[Outputs]:
+        again = replace(found[1], logits=frozen_head(triage.original)(found[1].features))
+        return [*found, *[again] * (restored is not None)]
+
+    def rates(marked: Sequence[Outputs], clean: Sequence[Outputs]) -> dict[str, Rate]:
+        label, pairs = marked[0].labels[0], zip(*map(with_restored, [marked, clean]), strict=True)
         return {
             stage: Rate(seen.correct.mean(), len(seen), np.mean(usual.predictions == label))
             for stage, (seen, usual) in zip(STAGES, pairs, strict=False)
         }
 
-    clean = triage.others.records[triage.held_out]
+    clean = triage.others[triage.held_out]
     # Some carriers truly are of their label's class, about as many as of the site's other images.
-    site = (triage.retain + triage.forget[~triage.erase]).records.sample(TUNING.sample, rng)
-    found, put_on = [], []
+    site = (triage.retain + triage.forget[~triage.erase]).sample(TUNING.sample, rng)
+    at_site, found, put_on = stages(site if len(site) >= MIN_REPORTABLE else clean), [], []
     for trigger in triage.triggers:
-        carriers = own[0].records[own[0].labels == trigger.label].sample(TUNING.sample, rng)
-        real = rates(carriers, site if len(site) >= MIN_REPORTABLE else clean)
+        carriers = rng.permutation(np.flatnonzero(own[0].labels == trigger.label))[: TUNING.sample]
+        real = rates([seen[carriers] for seen in own], at_site)
         tests = [{stage: rate.allowing_for_chance() for stage, rate in real.items()}]
-        if clean_images := clean[clean.labels != trigger.label][: TUNING.sample]:
-            tests.append(rates(trigger.apply(clean_images, rng), clean_images))
+        if plain := clean[clean.labels != trigger.label][: TUNING.sample]:
+            marked = compute_outputs(triage.original, trigger.apply(plain.records, rng))
+            tests.append(rates(stages(marked), stages(plain)))
         found.append(verdicts.judge_trigger(tests))
         put_on += tests[1:]
     figures = Erasure(

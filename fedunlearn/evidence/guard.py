@@ -123,9 +123,9 @@ def surviving_classes(
         recognises = f'recognises class "{classes[label]}" in the validation images'
         restored = correct_with(original_head, own, others)
         if own.correct.sum() > CLASS_CEILINGS["after"] * len(own):
-            reasons.append(f"The model still {recognises}.")
+            reasons.append(f"The candidate still {recognises}.")
         elif restored is not None and restored.sum() > CLASS_CEILINGS["restored"] * len(own):
-            reasons.append(f"With its original last layer put back, the model {recognises}.")
+            reasons.append(f"With the original last layer put back, the candidate {recognises}.")
     return [Finding(verdict="not-forgotten", reason=reason) for reason in reasons]
 
 

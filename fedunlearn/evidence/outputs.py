@@ -48,6 +48,10 @@ class Outputs:
             np.concatenate([self.features, other.features]),
         )
 
+    def without_images(self) -> Self:
+        """Drop the pixels, which joining two sets would copy."""
+        return replace(self, records=self.records.with_images(np.empty((len(self), 0), np.uint8)))
+
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         return self[rng.permutation(len(self))[:count]]
 

@@ -92,7 +92,7 @@ class Triage:
     @cached_property
     def others(self) -> Outputs:
         """Images that keep their labels. If there are no others, the request's ordinary ones do."""
-        others = self.retain + self.reference[~self.reference.records.having(self.removed_classes)]
+        others = self._anchors + self._not_removed(self.unseen)
         return (
             others
             if len(others) >= MIN_REPORTABLE
@@ -113,9 +113,15 @@ class Triage:
     @property
     def anchors(self) -> Outputs:
         """Images whose outputs a method may keep fixed while it works on ordinary records."""
-        lent = self.reference[: self.reference_anchors]
-        count = len(self.retain) + np.sum(~lent.records.having(self.removed_classes))
-        return self.others[:count][~self.held_out[:count]]
+        return self._anchors[~self.held_out[: len(self._anchors)]]
+
+    @cached_property
+    def _anchors(self) -> Outputs:
+        """The first of the `others`: the anchors, and those beside them that are held out."""
+        return self.retain + self._not_removed(self.reference[: self.reference_anchors])
+
+    def _not_removed(self, seen: Outputs) -> Outputs:
+        return seen[~seen.records.having(self.removed_classes)]
 
     @property
     def unseen(self) -> Outputs:

@@ -1,7 +1,7 @@
 """Judges one part of a request, from the requester's figures or from an audit's tests.
 
 Without a retrained model, the best that a part can get is `suppressed`. A reason quotes no figure,
-so it may always leave the site.
+so it may always leave the site. It speaks of the candidate, which the guard may still refuse.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,9 +28,9 @@ RESIDUE = 0.5
 """A candidate that keeps more of a membership AUC's lead, or of a trigger's, is refused."""
 SHIFT = 0.05
 RETURNS = {
-    "after": "The model still",
-    "refreshed": "After a BatchNorm refresh, the model again",
-    "restored": "With its original last layer put back, the model again",
+    "after": "The candidate still",
+    "refreshed": "After a BatchNorm refresh, the candidate again",
+    "restored": "With the original last layer put back, the candidate again",
 }
 NEAR, FAR = 0.1, 0.5
 """Shares of the way from the retrained model's figure to the original's."""
@@ -74,9 +74,9 @@ def judge_class(rates: Rates) -> Finding:
     before = rates["before"]
     if before.measurably_exceeds(max(0, CLASS_CEILINGS["after"] - before.usual)):
         return _suppressed(
-            "The model now hardly ever gives the class to its images, but did before."
+            "The original model gave the class to its images; the candidate hardly ever does."
         )
-    reason = "The model hardly ever gives the class, but no test showed that it had learned it."
+    reason = "The candidate hardly ever gives the class, but no test showed that it was learned."
     return Finding(verdict="inconclusive", reason=reason)
 
 
@@ -97,14 +97,15 @@ def judge_trigger(tests: Sequence[Rates]) -> Finding:
         return Finding(verdict="inconclusive", reason=reason, doubt=True)
     if any(test["before"].measurably_exceeds(TUNING.residue) for test in tests):
         return _suppressed(
-            "Images with the trigger got its label more often than others, and now hardly do."
+            "The original model gave the trigger's label to images with it more often than to "
+            "others; the candidate hardly does."
         )
     reason = "A trigger was found, but its effect on the original model was not measurable."
     return Finding(verdict="inconclusive", reason=reason, doubt=True)
 
 
 def _suppressed(reason: str) -> Finding:
-    return Finding(verdict="suppressed", reason=f"{reason} Traces may remain inside the model.")
+    return Finding(verdict="suppressed", reason=f"{reason} Traces may remain inside it.")
 
 
 def judge_ordinary(figures: Ordinary, records: int) -> Finding:
@@ -113,28 +114,33 @@ def judge_ordinary(figures: Ordinary, records: int) -> Finding:
     if auc and _remains(auc.before, auc.after):
         return Finding(
             verdict="not-forgotten",
-            reason="The ordinary records stand out by their low loss, or keep most of that lead.",
+            reason="In the candidate, the ordinary records stand out by their low loss, or keep "
+            "most of that lead.",
         )
     if auc and is_visible(auc.before) and _remains(auc.before, auc.refreshed):
         return Finding(
             verdict="not-forgotten",
-            reason="After a BatchNorm refresh, the ordinary records have much of their lead again.",
+            reason="After a BatchNorm refresh of the candidate, the ordinary records have much of "
+            "their lead again.",
         )
     sank = auc and auc.after.high < 0.5 and auc.after.value < auc.before.value - SHIFT
     if sank or _lost_their_labels(figures, records):
         return Finding(
             verdict="over-forgotten",
-            reason="The ordinary records now do worse than unseen ones, so they can be picked out.",
+            reason="In the candidate, the ordinary records do worse than unseen ones, so they can "
+            "be picked out.",
         )
     if auc is None:
         reason = "The ordinary records are from too few patients to measure their influence."
     elif is_visible(auc.before):
         reason = (
-            "The ordinary records stood out from unseen ones by their low loss, and no longer do. "
-            "Only a retrained model can show whether they are forgotten."
+            "The ordinary records stood out from unseen ones by their low loss; in the candidate "
+            "they do not. Only a retrained model can show whether they are forgotten."
         )
     elif is_visible(auc.after):
-        reason = "The ordinary records lead unseen ones slightly, and hardly more than before."
+        reason = (
+            "In the candidate, the ordinary records lead slightly, and hardly more than before."
+        )
     else:
         reason = "No influence of the ordinary records was measurable, before or after."
     return Finding(verdict="inconclusive", reason=reason)
@@ -210,25 +216,25 @@ def conclude(part: Part, tests: Sequence[Test], unaudited: Finding) -> Finding:
         return ", ".join(name for name, found in outcomes.items() if found == outcome)
 
     if failed := named("failed"):
-        reason = f"The model retains more of {subject} than a retrained model ({failed})."
+        reason = f"The candidate retains more of {subject} than a retrained model ({failed})."
         return Finding(verdict="not-forgotten", reason=reason)
     if overshot := named("overshot"):
-        reason = f"The model does worse on {subject} than a retrained model does ({overshot})."
+        reason = f"The candidate does worse on {subject} than a retrained model does ({overshot})."
         return Finding(verdict="over-forgotten", reason=reason)
     if unclear := named("unclear"):
         reason = f"{unaudited.reason} The audit could not settle this ({unclear})."
         return unaudited.model_copy(update={"reason": reason})
     if traces:
         reason = (
-            f"The model gives the label of {subject} about as rarely as a retrained model does, "
-            "but a linear probe finds more traces of it in the model's features."
+            f"The candidate gives the label of {subject} about as rarely as a retrained model "
+            "does, but a linear probe finds more traces of it in the candidate's features."
         )
         return Finding(verdict="suppressed", reason=reason)
     if part in ERASED_PARTS and not label_erased:
         reason = f"The audit cannot judge {subject}: retraining hardly changes its label rate."
         return Finding(verdict="inconclusive", reason=reason)
     if passed := named("passed"):
-        reason = f"The model retains no more of {subject} than a retrained model ({passed})."
+        reason = f"The candidate retains no more of {subject} than a retrained model ({passed})."
         return Finding(verdict="forgotten", reason=reason)
     reason = f"For {subject}, no test can tell the original model from a retrained one."
     return Finding(verdict="inconclusive", reason=reason)

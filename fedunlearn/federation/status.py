@@ -16,6 +16,7 @@ from fedunlearn.store.federation import StoredFederation
 from fedunlearn.store.state import Standing, State
 
 ROW = ["request", "status", "kind", "client", "label", "filed", "due", "method", "verdict", "error"]
+"""What `status --json` gives of each request. The terminal and `report.csv` show some of it."""
 
 
 class Proposal(Document):

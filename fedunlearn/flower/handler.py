@@ -83,7 +83,7 @@ def _task(
         absent_classes=find_absent_classes(forget.classes, taught=taught, retired=ins.retired),
         # Not keyed by the request's random id, so that a dry run foretells the real one.
         seed=ins.model_spec.seed,
-        past=ins.past,
+        history=ins.history,
     )
 
 

@@ -154,7 +154,7 @@ class RequestIns(SiteIns):
     method: str
     classes_elsewhere: list[int]
     """The classes that other clients train on."""
-    past: TrainingHistory
+    history: TrainingHistory
 
 
 class UnlearnIns(RequestIns):

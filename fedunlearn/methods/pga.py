@@ -62,14 +62,16 @@ def _move_to_the_others_mean(
     model: Classifier, task: Task, rng: np.random.Generator
 ) -> list[Tensor]:
     """Move the model to the other N - 1 clients' mean: (N x global - local) / (N - 1)."""
-    past, local = task.past, model.copy()
-    if past and past.clients > 1:
+    history, local = task.history, model.copy()
+    if history and history.clients > 1:
         records = task.forget + task.retain
-        train_locally(local, records, past.training, server_round=max(1, past.rounds), rng=rng)
+        train_locally(
+            local, records, history.training, server_round=max(1, history.rounds), rng=rng
+        )
         for own, trained in zip(
             model.network.parameters(), local.network.parameters(), strict=True
         ):
-            own.detach().lerp_(trained.detach(), -1 / (past.clients - 1))
+            own.detach().lerp_(trained.detach(), -1 / (history.clients - 1))
     return [parameter.detach().clone() for parameter in model.network.parameters()]
 
 

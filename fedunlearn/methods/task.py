@@ -35,7 +35,7 @@ class Task:
     absent_classes: list[int]
     """Classes that nobody trains on any more."""
     seed: int
-    past: TrainingHistory | None = None
+    history: TrainingHistory | None = None
     augment: bool = False
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     """How the caller keeps the model's tensors. A candidate is measured as it will be kept."""

@@ -86,9 +86,9 @@ def _done(receipt: Receipt) -> Iterator[str]:
     elif receipt.audit:
         yield "An audit then had the remaining clients train a model without the data, to compare."
     if receipt.status == "open":
-        yield "The result was refused, and the model in use was not changed."
+        yield "Its result, the candidate, was refused, and the model in use was not changed."
     elif receipt.changed_the_model:
-        yield "The result became the model in use."
+        yield "Its result, the candidate, became the model in use."
     else:
         yield "The model in use stayed as it was."
 

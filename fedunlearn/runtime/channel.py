@@ -31,8 +31,8 @@ class JobChannel:
         return self.folder / "federation"
 
     @property
-    def _news(self) -> Path:
-        return self.folder / "news.jsonl"
+    def _events(self) -> Path:
+        return self.folder / "events.jsonl"
 
     def begin_run(self, directory: Path, job: Job) -> None:
         """Get ready for a new ServerApp, which has to be told of its federation."""
@@ -40,7 +40,7 @@ class JobChannel:
         self.post(job)
 
     def post(self, job: Job) -> None:
-        self._news.touch()
+        self._events.touch()
         write_atomically(self.folder / JOB, job.model_dump_json().encode())
 
     def follow(
@@ -62,9 +62,9 @@ class JobChannel:
         """Do the job, in the ServerApp. If the command takes the folder away, the work stops."""
 
         def report(event: ProgressEvent) -> None:
-            if not self._news.exists():
+            if not self._events.exists():
                 raise Failure("The command that asked for this was interrupted.")
-            with self._news.open("a", encoding="utf-8") as file:
+            with self._events.open("a", encoding="utf-8") as file:
                 file.write(event.model_dump_json() + "\n")
 
         content = (self.folder / JOB).read_bytes()
@@ -80,7 +80,7 @@ class JobChannel:
 
     def _read(self, is_alive: Callable[[], bool]) -> Iterator[ProgressEvent]:
         line = b""
-        with self._news.open("rb") as file:
+        with self._events.open("rb") as file:
             while True:
                 alive = is_alive()  # looked at first, so that a server's last words are not missed
                 line += file.readline()

@@ -29,6 +29,8 @@ ALLOCATOR = (
     "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456"
     ":glibc.malloc.arena_max=2"
 )
+SPINS = "5000"
+"""How long torch's threads spin for work. At its default, a busy machine makes them crawl."""
 SUPERVISOR = "fedunlearn.runtime.supervisor"
 STOP_SECONDS = 30
 MAX_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path has at most 107 bytes
@@ -100,6 +102,7 @@ def environment(folder: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(folder),
         "RAY_worker_niceness": "0",  # or any other busy program starves the clients
         "PYTHONUNBUFFERED": "1",
+        "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", SPINS),
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ALLOCATOR),
     }  # fmt: skip
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -51,6 +51,7 @@ class StoredFederation:
         """Set in a simulation's server, which writes under its command's lock."""
         self._lock: FileLock | None = None
         self._written: dict[str, str | None] = {}
+        self._read_event = cache(events.read_event)  # a command reloads several times
         self.reload()
 
     def reload(self) -> None:
@@ -58,12 +59,12 @@ class StoredFederation:
         # Listed first: a running command adds to the ledger before it writes these.
         summaries, receipts = self._summaries(), list(self.directory.glob("receipts/*.json"))
         entries = self.ledger.entries()
-        created = events.read_event(entries[0].body)
+        created = self._read_event(entries[0].body)
         assert isinstance(created, events.Created)
         self.state, self.id, self.head = State(created), entries[0].hash, entries[-1]
         self.state.apply(created, entries[0])
         for entry in entries[1:]:
-            self.state.apply(events.read_event(entry.body), entry)
+            self.state.apply(self._read_event(entry.body), entry)
         self.rollbacks = dict(self._later_summaries(summaries, receipts))
         for lost in self.rollbacks.values():
             self.state.apply(events.Restored(lost=lost), self.head)
@@ -102,7 +103,7 @@ class StoredFederation:
             with locked(self._waiting_room, FOREVER):
                 self._lock.acquire()
             for entry in self.ledger.entries()[self.head.number :]:
-                self.state.apply(events.read_event(entry.body), entry)
+                self.state.apply(self._read_event(entry.body), entry)
                 self.head = entry
 
     @property

@@ -78,7 +78,7 @@ class Mailbox:
         """Return when the patient of each request was let back in, if she was."""
         return {r: own.readmitted for r, own in self.site.exclusions().items() if own.readmitted}
 
-    def has_news(self, recorded: Collection[Request] = ()) -> bool:
+    def has_filings(self, recorded: Collection[Request] = ()) -> bool:
         """Whether the server, which has `recorded` these, should poll this site."""
         heard = _read_if_whole(self._heard, Heard)
         told = {own.request for own in heard.statuses if own.readmitted} if heard else set()

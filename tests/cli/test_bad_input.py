@@ -121,3 +121,7 @@ def test_a_second_command_on_a_busy_federation_is_refused(command, refused, cli,
     with locked(tiny):
         refused(command, "busy")
         assert cli.status(tiny)["round"] == 2
+
+
+def test_help_marks_a_required_argument_in_plain_text(cli):
+    assert "  [required]" in cli("status", "--help").out

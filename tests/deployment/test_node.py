@@ -52,8 +52,8 @@ def send(deployed, kind, *, config=None, parts=None, **fields):
     if kind is SumsIns:
         own = {"draw": state.settings.ridge.draw, "recompute_from": None}
     if kind is UnlearnIns:
-        past = TrainingHistory(clients=3, rounds=3, training=state.settings.training)
-        own = {"classes_elsewhere": [], "past": past, "settings": {}, "method": "neggrad"}
+        history = TrainingHistory(clients=3, rounds=3, training=state.settings.training)
+        own = {"classes_elsewhere": [], "history": history, "settings": {}, "method": "neggrad"}
         own["request"] = fields["request"]
         config = messages.pack_reference(deployed.federation.split("reference"))
     ins = ClientManager(None, state, Runtime()).instruction(kind, "north", **own)

@@ -97,7 +97,7 @@ def another_user_gets_no_more_than_the_network_does(server):
 
 def a_traceback_reaches_the_log(jobs):
     (folder := jobs.folder / "jobs/1").mkdir()
-    (folder / "news.jsonl").touch()
+    (folder / "events.jsonl").touch()
     (folder / "draft").write_text("no job")
     (folder / "draft").rename(folder / JOB)
     wait_until(lambda: "Invalid JSON" in jobs.log.read_text(), "the error")

@@ -185,7 +185,7 @@ def no_id_is_anywhere_on_the_servers_machine(world):
     world.server.run("report", world.f)
     world.server.run("verify", world.f)
     files = [path for path in world.server.folder.rglob("*") if path.is_file()]
-    assert {"ledger.sqlite", "server.log", "news.jsonl"} <= {path.name for path in files}
+    assert {"ledger.sqlite", "server.log", "events.jsonl"} <= {path.name for path in files}
     assert not [path for path in files if re.search(rb"secret-[nsw]", path.read_bytes())]
     stored = sorted(path.parent.name for path in files if path.suffix in (".safetensors", ".db"))
     assert stored == ["models", "optimizer"]

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -101,3 +103,6 @@ def test_the_budget_is_counted_from_the_last_round(cli, marked, tmp_path):
     assert (receipt["status"], receipt["verdict"]) == ("open", "suppressed")
     assert "the budget is 2" in receipt["refusals"][0]
     assert model_of(marked) == spent.sha256
+    # The model in use still has the marker, so what was achieved is said of the candidate alone.
+    assert all("candidate" in reason for reason in receipt["reasons"] if "trigger" in reason)
+    assert not re.search(r"\b(now|no longer|the model)\b", " ".join(receipt["reasons"]), re.I)
