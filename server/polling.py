@@ -23,12 +23,12 @@ from server.distribution import is_owed_model, send_model
 from server.requests import close_covered
 
 POLL_SECONDS, RESEND_SECONDS = 30.0, 3600.0
-FAREWELL_DAYS = 1
+GRACE_DAYS = 1
 SUMMARY = "ledger summary"
 
 
 @dataclass
-class _Holdings:
+class _SiteFiles:
     """What a site last said that it has. A restore, there or here, makes it differ from ours."""
 
     receipts: Mapping[str, str | None]
@@ -39,7 +39,7 @@ class Poller:
     def __init__(self) -> None:
         self._complaints: set[str] = set()
         self._resend_at: dict[str, float] = {}
-        self._holdings: dict[str, _Holdings] = {}
+        self._holdings: dict[str, _SiteFiles] = {}
 
     def ask(self, server: ServerContext, clients: Collection[str]) -> None:
         """Ask these sites and any that is owed a receipt, and again those that have more to say."""
@@ -75,8 +75,8 @@ class Poller:
         state = server.state
         return [c for c in state.active if self._held_by(server, c).summary != state.summary_head]
 
-    def _held_by(self, server: ServerContext, client: str) -> _Holdings:
-        return self._holdings.get(client) or _Holdings(server.state.delivered)
+    def _held_by(self, server: ServerContext, client: str) -> _SiteFiles:
+        return self._holdings.get(client) or _SiteFiles(server.state.delivered)
 
     def _is_owed(self, server: ServerContext, client: str) -> bool:
         return bool(server.state.undelivered(client, self._held_by(server, client).receipts))
@@ -125,7 +125,7 @@ class Poller:
                 for event in recorded:
                     _announce(server, event)
         for client, reply in replies.items():
-            self._holdings[client] = _Holdings(reply.held, reply.summary_head)
+            self._holdings[client] = _SiteFiles(reply.held, reply.summary_head)
 
     def _restores(
         self, server: ServerContext, replies: Mapping[str, PollRes]
@@ -197,12 +197,13 @@ class Poller:
                 confirmed += [events.CopyDeleted(file=c.file) for c in state.copies_at(client)]
             if reply.revision is not None and reply.revision != state.revisions.get(client, ""):
                 confirmed.append(events.Updated(client=client, revision=reply.revision))
+            own = set(state.requests_of(client)) - state.readmitted.keys()
             confirmed += [
                 events.Readmitted(request=request, time=clock.timestamp(min(when, clock.now())))
                 for request, when in reply.readmitted.items()
-                if request in state.requests_of(client) and request not in state.readmitted
+                if request in own
             ]
-            missing = state.undelivered(client, reply.held)
+            missing = set(state.undelivered(client, reply.held))
             confirmed += [
                 events.Delivered(request=request, ledger_head=reply.held[request])
                 for request in state.undelivered(client, state.delivered)
@@ -231,7 +232,7 @@ def _has_left(server: ServerContext, client: str) -> bool:
         return False
     receipt = state.receipts[state.withdrawals[client]]
     took_part = receipt.forget_set or receipt.request in state.filed_by_site
-    is_recent = clock.timestamp() < clock.days_after(str(receipt.time), FAREWELL_DAYS)
+    is_recent = clock.timestamp() < clock.days_after(str(receipt.time), GRACE_DAYS)
     is_awaited = is_recent and (took_part or client in server.transport.connected())
     return not (state.undelivered(client, state.delivered) and is_awaited)
 

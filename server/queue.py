@@ -32,7 +32,7 @@ class RequestQueue:
 
     def poll(self, server: ServerContext, *, skipped: Collection[str] = ()) -> list[Receipt]:
         """Ask the sites, and serve what they have filed, in the ledger's order."""
-        server.federation.give_way()
+        server.federation.yield_lock()
         self._poller.ask(
             server, set(server.state.active) - set(skipped) | self._poller.unheard(server)
         )
@@ -46,7 +46,7 @@ class RequestQueue:
             self.deliver(server)
         return receipts
 
-    def greet(self, server: ServerContext) -> None:
+    def poll_new_sites(self, server: ServerContext) -> None:
         """Poll the sites that are new to this server, before a job relies on its ledger."""
         self._poller.ask(server, self._poller.unheard(server))
 
@@ -78,7 +78,8 @@ class RequestQueue:
             return False
         self._retries.pop(RETRAINING, None)
         if receipts is not None:
-            server.report(Notice(text=f"Retrained; {len(receipts)} requests are now exact."))
+            exact = sum(receipt.verdict == "exact" for receipt in receipts)
+            server.report(Notice(text=f"Retrained; {exact} requests are now exact."))
             self.retry_now()
             with suppress(Busy):  # the next poll delivers them
                 self.deliver(server)
@@ -93,8 +94,8 @@ class RequestQueue:
     def _filed_by_sites(self, server: ServerContext) -> list[Request]:
         """List the sites' requests that have no receipt. A refused one awaits the retraining."""
         state = server.state
-        answered = {*state.receipts, *state.reopened}
-        return [r for r in state.open_requests if r.id in state.filed_by_site - answered]
+        unanswered = state.filed_by_site - {*state.receipts, *state.reopened}
+        return [request for request in state.open_requests if request.id in unanswered]
 
     def _next(self, server: ServerContext, among: Collection[str]) -> list[Request]:
         """Return the first request that can be served, with the patients filed together with it."""

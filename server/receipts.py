@@ -10,7 +10,7 @@ from fedunlearn.formatting import counted
 from fedunlearn.methods import Needs, find_method
 from fedunlearn.models.weights import is_finite
 from fedunlearn.receipt import FORMAT, Export, Performance, Receipt, Seconds, Validation
-from fedunlearn.request import Request
+from fedunlearn.request import SERVER, Request
 from fedunlearn.store.checkpoints import fingerprint
 from fedunlearn.store.state import State
 from server.attempt import Attempt, Review
@@ -193,5 +193,5 @@ def _next_steps(
         yield f"{so_far}. {plan}"
     for client in request.held_elsewhere:
         yield f"When this was filed, {client} also held records of this patient. {NEEDS_REQUEST}"
-    for holder in [*request.copies_elsewhere, *["the server"] * request.copies_at_server]:
+    for holder in [*request.copies_elsewhere, *[SERVER] * request.copies_at_server]:
         yield f"An identical copy of an image was found at {holder}. {NEEDS_REQUEST}"

@@ -95,13 +95,12 @@ def _finish(server: ServerContext, done: Retraining, step: Forget | None) -> lis
     measured = attempt(server, step) if step and has_model else None
     candidate = measured.candidate if measured else candidate_of(done, server.manager)
     taught = {label for classes in done.classes.values() for label in classes}
-    once_taught = {label for r in state.rounds for own in r.classes.values() for label in own}
     review = Review(
         verdict="exact",
         reasons=[EXACT if state.round else "No round has been trained yet.", *candidate.notes],
         refusals=[],
         parts=[],
-        absent_classes=find_absent_classes(once_taught, taught=taught, retired=state.retired),
+        absent_classes=find_absent_classes(state.once_taught, taught=taught, retired=state.retired),
         before=server.validate(server.current_weights()) if has_model else None,
         after=server.validate(candidate.weights),
         seconds=time.perf_counter() - started,

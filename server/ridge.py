@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fedunlearn.errors import Failure
 from fedunlearn.evidence.triage import find_absent_classes
+from fedunlearn.federation.held_out import erase_held_out
 from fedunlearn.formatting import counted
 from fedunlearn.models.classifier import FrozenClassifier
 from fedunlearn.models.features import cache_features
@@ -63,7 +64,7 @@ def train(server: ServerContext) -> None:
             )
             server.federation.reconcile()
     if not all(state.holders().values()):
-        settle(server, _plan(server, "ridge"), [])
+        solve_and_commit(server, _plan(server, "ridge"), [])
     _compute_features(server)
     server.record_test_score()
     evaluate_at_sites(server)
@@ -75,14 +76,16 @@ def forget(server: ServerContext, step: Forget) -> list[Receipt]:
     holders = server.state.holders(step.requests).values()
     asked = set(server.state.uploads) if step.method == "retrain" else set().union(*holders)
     with recording_failure(server, step):
-        receipts = {r.request: r for r in settle(server, step, asked, manager, step.requests)}
+        receipts = {
+            r.request: r for r in solve_and_commit(server, step, asked, manager, step.requests)
+        }
     return [receipts.get(r.id) or server.federation.receipt(r.id) for r in step.requests]
 
 
 def retrain(server: ServerContext, without: Collection[str]) -> list[Receipt]:
     """Have every site send its sums again. Those of the sites in `without` are dropped."""
     manager = replace(server.manager, without=without)
-    receipts = settle(server, _plan(server, "retrain"), server.state.uploads, manager)
+    receipts = solve_and_commit(server, _plan(server, "retrain"), server.state.uploads, manager)
     if waiting := sorted(set().union(*server.state.holders().values())):
         flags = " ".join(f"--without {client}" for client in waiting)
         raise Failure(
@@ -107,13 +110,13 @@ def catch_up(server: ServerContext) -> list[Receipt]:
     with server.federation.lock():
         waiting = set().union(*server.state.holders().values())
         asked = waiting & server.transport.connected().keys()
-        receipts = settle(server, _plan(server, "ridge"), asked)
+        receipts = solve_and_commit(server, _plan(server, "ridge"), asked)
     if missing := sorted(asked & set().union(*server.state.holders().values())):
         raise Failure(f"{missing[0]} sent no usable sums.")
     return receipts
 
 
-def settle(
+def solve_and_commit(
     server: ServerContext,
     plan: Plan,
     asked: Collection[str],
@@ -140,7 +143,6 @@ def settle(
     refusals = (
         [f.reason for f in audit.conclusions if f.verdict == "not-forgotten"] if audit else []
     )
-    once_taught = {label for r in state.rounds for own in r.classes.values() for label in own}
     has_model = server.federation.has_model()
     review = Review(
         verdict="not-forgotten" if refusals else "exact",
@@ -152,7 +154,9 @@ def settle(
         refusals=refusals,
         parts=[],
         absent_classes=find_absent_classes(
-            once_taught, taught=result.total.counts.nonzero()[0].tolist(), retired=manager.retired
+            state.once_taught,
+            taught=result.total.counts.nonzero()[0].tolist(),
+            retired=manager.retired,
         ),
         before=server.validate(server.current_weights()) if has_model else None,
         after=server.validate(head.weights),
@@ -185,6 +189,7 @@ def _plan(server: ServerContext, method: str) -> Plan:
 def _solved(
     server: ServerContext, manager: ClientManager, asked: Collection[str]
 ) -> tuple[Head, RidgeResult]:
+    erase_held_out(server.federation)  # the command that filed a request may have been killed
     _compute_features(server)
     strategy = server.ridge(manager, keeps_uploads=not manager.trial)
     return strategy.run(asked), strategy.result

@@ -92,7 +92,7 @@ class Service:
                     wanted | set(server.state.active if job.needs_every_client else []), server
                 )
                 if not isinstance(job.steps[0], Collect):
-                    self._queue.greet(server)
+                    self._queue.poll_new_sites(server)
                 carry_out(job, server, self._queue)
             finally:
                 self._transport.timeout = self._server.runtime.timeout

@@ -109,13 +109,15 @@ class CheckedStrategy(Strategy):
         active, seed = self.manager.active, self.manager.seed
         count = max(1, round(self.settings.training.fraction * len(active)))
         drawn = sorted(active, key=lambda c: stream(seed, "sampling", server_round, c).random())
-        return [client for client in active if client in drawn[:count]]
+        chosen = set(drawn[:count])
+        return [client for client in active if client in chosen]
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         transport, clients = self.manager.transport, self.sample(server_round)
-        if nodes := [node for client, node in transport.connected().items() if client in clients]:
+        connected = transport.connected()
+        if nodes := [connected[client] for client in clients if client in connected]:
             own, sampled = self._for_strategy(arrays), cast(Grid, _SampledNodes(nodes))
             for message in self.strategy.configure_train(server_round, own, config, sampled):
                 for record in message.content.config_records.values():
@@ -187,7 +189,7 @@ class CheckedStrategy(Strategy):
                 message.content[messages.ARRAYS] = arrays
                 yield message
         for client in self.sample(result.server_round):
-            if client not in {*result.classes, *result.dropped}:
+            if client not in result.classes and client not in result.dropped:
                 result.dropped[client] = f"it {transport.absence(client)}"
         self._check_quorum(usable)
 

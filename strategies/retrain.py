@@ -62,7 +62,7 @@ def next_round(manager: ClientManager, done: Retraining) -> Retraining:
     earlier = transport.take_traffic()
     result = strategy.run_round(server_round)
     traffic = transport.take_traffic()
-    transport.traffic = earlier + traffic
+    transport.count_traffic(earlier + traffic)
     if dropped := {c: why for c, why in result.dropped.items() if c in required}:
         raise Paused(server_round, dropped)
     left_out = dict.fromkeys([*manager.without, *result.dropped])

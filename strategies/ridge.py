@@ -58,7 +58,8 @@ class RidgeStrategy(Strategy):
         """Ask until each client has sent its sums or failed. One may need many messages."""
         transport, state = self.manager.transport, self.manager.state
         self._computed = dict.fromkeys(clients, 0)
-        while waiting := [c for c in clients if c not in self.result.uploads | self.result.failed]:
+        uploads, failed = self.result.uploads, self.result.failed
+        while waiting := [c for c in clients if c not in uploads and c not in failed]:
             self._asked = waiting
             sent = self.configure_train(
                 state.round + 1, ArrayRecord(), ConfigRecord(), transport.grid

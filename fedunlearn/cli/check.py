@@ -22,14 +22,13 @@ from fedunlearn.data.listing import Unusable
 from fedunlearn.data.records import Integers
 from fedunlearn.data.sources import problems_of_splits, read_dataset, with_splits
 from fedunlearn.errors import BadInput, one_line
-from fedunlearn.federation.creation import partition
+from fedunlearn.federation.creation import check_cover, partition
 from fedunlearn.formatting import counted
 from fedunlearn.runtime.resources import check_fit
 from fedunlearn.settings import Model, ModelSpec, Runtime, Settings
-from fedunlearn.store.site import Site
+from fedunlearn.store.site import SPLITS, Site
 
 SHEET = Path("contact-sheet.png")
-SPLITS = ("train", "validation", "test", "reference")
 MAX_EXAMPLES = 10
 MIN_CLASS_SIZE = 3
 Counts = dict[str, int]
@@ -151,8 +150,9 @@ def _plan_training(data: Dataset, settings: Settings, report: DataReport) -> Non
             report.clients = {
                 name: summary.class_counts(share.part("train")) for name, share in shares.items()
             }
-            for name in shares:
+            for name, share in shares.items():
                 Site.simulated(Path(), name)  # refuses a name that cannot be a folder's
+                report.warnings += check_cover(name, share) if settings.is_ridge else []
     if settings.runtime != Runtime():
         with _noting_problems(report):
             check_fit(settings.runtime)

@@ -9,11 +9,11 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from fedunlearn.federation.status import describe_score, site_score_rows
 from fedunlearn.findings import SUBJECTS
 from fedunlearn.formatting import percent
 from fedunlearn.progress import Notice, Progress, ProgressEvent, Reporter
 from fedunlearn.receipt import Receipt
+from fedunlearn.report.figures import describe_score, site_score_rows
 from fedunlearn.store.state import State
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -12,8 +12,9 @@ from fedunlearn.cli.display import REOPENED, err, out, show_notice, show_request
 from fedunlearn.deployment.site import is_site, open_site
 from fedunlearn.errors import BadInput, Failure
 from fedunlearn.federation import verification
-from fedunlearn.federation.status import describe_progress, row_of
+from fedunlearn.federation.status import row_of
 from fedunlearn.formatting import counted
+from fedunlearn.report.figures import describe_progress
 from fedunlearn.store.keys import read_private_key
 from fedunlearn.store.mailbox import Mailbox
 
@@ -43,7 +44,7 @@ def status(directory: options.Directory, as_json: options.Json = False) -> None:
             way_on = f"`fedunlearn retrain DIR --without {client}` goes on without it"
             out.print(f"It is paused for {client}: {why}. {way_on}.", style="red")
     elif starts := found.next_retraining:
-        out.print(f"The running server starts to retrain by itself on {starts[:10]}.")
+        out.print(f"If the server is running, it starts to retrain by itself on {starts[:10]}.")
     elif state.outstanding:
         out.print("`fedunlearn retrain DIR` makes every request exact.")
     for row in found.proposals:
@@ -104,11 +105,11 @@ def report(
 
 def verify(
     path: Annotated[
-        Path, Argument(metavar="DIR|FILE", help="A federation, a site, a receipt or an export.")
+        Path, Argument(metavar="DIR|FILE", help="A federation, a site, or a signed file.")
     ],
     against: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="A receipt or an export kept elsewhere. Repeatable."),
+        Option(metavar="FILE", help="A receipt, letter or export kept elsewhere. Repeatable."),
     ] = None,
     key: Annotated[
         Path | None, Option(metavar="FILE", help="For a FILE: federation.pub, or the invitation.")
@@ -116,7 +117,7 @@ def verify(
 ) -> None:
     """Check a directory's ledger and files, or one file's signature. It writes nothing."""
     if path.is_file() != (key is not None) or (against and (key or is_site(path))):
-        raise BadInput("A receipt or an export needs --key. --against is for a federation's DIR.")
+        raise BadInput("A signed file needs --key. --against is for a federation's DIR.")
     if key:
         found = list(verification.problems_of_signature(path, key))
         summary = f"{path} is as the federation of {key} signed it."

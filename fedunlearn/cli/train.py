@@ -8,7 +8,7 @@ from fedunlearn.api.federation import Federation
 from fedunlearn.cli import options
 from fedunlearn.cli.display import out, progress_bars, show_score
 from fedunlearn.configuration import gather, split_off
-from fedunlearn.federation.status import describe_progress
+from fedunlearn.report.figures import describe_progress
 from fedunlearn.store.federation import exists
 
 

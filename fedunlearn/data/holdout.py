@@ -23,7 +23,9 @@ def hold_out(dataset: Dataset, shares: Mapping[str, float], *, of: str = "train"
     wanted = {name: share for name, share in shares.items() if share and name not in dataset.splits}
     rows, names = np.flatnonzero(dataset.splits == of), np.array([of, *wanted])
     splits = dataset.splits.astype("U10")
-    splits[rows] = names[_deal(dataset.records[rows], [1 - sum(wanted.values()), *wanted.values()])]
+    splits[rows] = names[
+        _assign(dataset.records[rows], [1 - sum(wanted.values()), *wanted.values()])
+    ]
     return replace(dataset, splits=splits)
 
 
@@ -50,7 +52,7 @@ def with_reference(dataset: Dataset, seed: int) -> Dataset:
     return replace(dataset, splits=splits)[np.r_[np.flatnonzero(~source), rows]]
 
 
-def _deal(records: Records, shares: list[float]) -> Integers:
+def _assign(records: Records, shares: list[float]) -> Integers:
     """Go through the patients class by class, and give each to the part that is furthest behind."""
     _, first, patient_of, sizes = np.unique(
         records.patients, return_index=True, return_inverse=True, return_counts=True

@@ -22,7 +22,7 @@ from fedunlearn.settings import Source
 DIGEST_LENGTH = 24
 LAST_SPLITS = ("eval", "evaluation", "holdout", "heldout")
 """Each names the test split, or else the validation split of data that has a `test` beside it."""
-SPLITS = {
+SPLIT_NAMES = {
     **dict.fromkeys(["train", "training", "trn", "tr"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "validating"], "validation"),
     **dict.fromkeys(["dev", "devel", "development", "tune", "tuning"], "validation"),
@@ -75,7 +75,7 @@ class Unusable(BadInput):
 @lru_cache(maxsize=256)
 def split_named(name: str) -> str:
     """Return the split that a name such as `Training set` or `dev` stands for, or nothing."""
-    return SPLITS.get(_split_word(name), "")
+    return SPLIT_NAMES.get(_split_word(name), "")
 
 
 def _split_word(name: str) -> str:

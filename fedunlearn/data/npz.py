@@ -24,7 +24,7 @@ from fedunlearn.data.dataset import (
     one_spelling,
     patient_numbers,
 )
-from fedunlearn.data.listing import SPLITS
+from fedunlearn.data.listing import SPLIT_NAMES
 from fedunlearn.data.records import Images, Integers, Records
 from fedunlearn.errors import BadInput
 
@@ -53,7 +53,7 @@ def read_npz(path: Path, classes: list[str] | None = None, *, near: Path = Path(
 
 def image_prefixes(path: Path) -> dict[str, str]:
     """Return what stands before `images` in each array of images, with that array's split."""
-    known = {"": "", **{f"{name}_": SPLITS[name] for name in NPZ_SPLITS}}
+    known = {"": "", **{f"{name}_": SPLIT_NAMES[name] for name in NPZ_SPLITS}}
     with _reading(path), zipfile.ZipFile(path) as index:
         return {p: split for p, split in known.items() if f"{p}images.npy" in index.namelist()}
 
@@ -182,7 +182,7 @@ def dataset_of_arrays(
     dataset = Dataset(
         classes or [str(label) for label in range(count)],
         Records(joined, np.concatenate(labels), patient_numbers(patients)),
-        np.repeat([SPLITS[name] for name in sizes], list(sizes.values())),
+        np.repeat([SPLIT_NAMES[name] for name in sizes], list(sizes.values())),
         ids,
         patients,
         clients,

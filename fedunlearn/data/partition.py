@@ -18,11 +18,11 @@ def assign_clients(train: Dataset, settings: Settings) -> tuple[list[str], Integ
             raise BadInput(f"The data names {len(names)} clients, not {settings.clients}.")
         place = {name: index for index, name in enumerate(names)}
         return names, np.array([place[name] for name in train.clients])
-    client_of = _deal(train.records, settings)
+    client_of = _assign(train.records, settings)
     return [f"client-{index}" for index in range(settings.clients)], client_of
 
 
-def _deal(train: Records, settings: Settings) -> Integers:
+def _assign(train: Records, settings: Settings) -> Integers:
     rng = stream(settings.seed, "partition")
     _, first, patient_of, sizes = np.unique(
         train.patients, return_index=True, return_inverse=True, return_counts=True

@@ -24,7 +24,7 @@ WORKER = "clients.worker"
 LOOK_SECONDS, RESTART_SECONDS, STOP_SECONDS, PICKUP_SECONDS = 0.5, 2.0, 5.0, 10.0
 SILENT_SECONDS = 75.0
 """How long a worker may show no sign of life. The server has given it up by then."""
-FAREWELL_SECONDS = 60.0
+GRACE_SECONDS = 60.0
 """How long a withdrawn site stays, so that the server hears that it has its receipt."""
 
 
@@ -138,7 +138,7 @@ class _Node:
                 self._said.add(text)
                 self._report(Notice(text=text))
         if self._mailbox.has_withdrawn:
-            self._leave_at = min(self._leave_at, time.monotonic() + FAREWELL_SECONDS)
+            self._leave_at = min(self._leave_at, time.monotonic() + GRACE_SECONDS)
 
 
 def _app_folder() -> Path:

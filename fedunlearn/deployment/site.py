@@ -104,8 +104,9 @@ def site_statuses(site: Site, invitation: Invitation) -> list[RequestStatus]:
         exact = bool(receipt and (receipt.status, receipt.verdict) == ("applied", "exact"))
         due = known.due or (filed and clock.days_after(filed, invitation.due_days)) or None
         erased = known.erased
-        if request.label is None and (last := receipts.get(request.id)):
-            erased = erased or last.time
+        if request.label is None and request.id in receipts:
+            # Without the server's record of the day, the disk shows only that it is done by now.
+            erased = erased or clock.timestamp()
         return known.model_copy(
             update={
                 "status": receipt.status

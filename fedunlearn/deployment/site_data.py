@@ -59,7 +59,7 @@ def join(
     given, marked = _as_invited(invited, given), None
     source = Settings.for_new_federation(given) if share else parse(Source, given)
     if share and isinstance(source, Settings):
-        dataset, marked = _dealt(source, share, directory, report)
+        dataset, marked = _share_of(source, share, directory, report)
     else:
         dataset = _of_one_client(read_dataset(source, near=directory, report=report), None)
     by_number = source.dataset.lower().endswith(".npz")
@@ -67,8 +67,8 @@ def join(
         dataset, invited.classes, by_number=by_number, skips_unknown=skips_unknown_classes
     )
     _check_trains(dataset, source)
-    if invited.ridge:
-        check_cover(site.name, dataset, report)
+    for text in check_cover(site.name, dataset) if invited.ridge else []:
+        report(Notice(text=text))
     keys.ensure_key(directory)
     with locked(directory):
         write_atomically(directory / INVITATION_FILE, invited.to_bytes())
@@ -174,7 +174,7 @@ def _of_one_client(dataset: Dataset, share: str | None) -> Dataset:
     return dataset
 
 
-def _dealt(
+def _share_of(
     settings: Settings, share: str, near: Path, report: Reporter
 ) -> tuple[Dataset, Names | None]:
     shares, marked = partition(load_dataset(settings, near=near, report=report), settings)

@@ -11,14 +11,14 @@ from fedunlearn.data.records import Floats, Mask
 from fedunlearn.evidence.outputs import Outputs
 
 OFFLINE_A = 0.3
-SPLITS = 10
+REPEATS = 10
 
 
 def forgetting_score(forget: Outputs, unseen: Outputs, rng: np.random.Generator) -> float:
     """Return how far from chance a classifier on the loss is (the thesis's score)."""
     size, accuracies = min(len(forget), len(unseen)), []
     sides, asked = np.repeat([1, 0], size), np.tile(np.arange(size) % 2 == 1, 2)
-    for _ in range(SPLITS):
+    for _ in range(REPEATS):
         losses = np.concatenate([rng.permutation(side.losses)[:size] for side in (forget, unseen)])
         attack = LogisticRegression().fit(losses[~asked, None], sides[~asked])
         accuracies.append(attack.score(losses[asked, None], sides[asked]))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedunlearn.data.records import Floats, Integers, Mask
-from fedunlearn.evidence.outputs import Head, Outputs, correct_with
+from fedunlearn.evidence.outputs import HeadFunction, Outputs, correct_with
 from fedunlearn.evidence.statistics import binom_sf
 from fedunlearn.evidence.verdicts import CLASS_CEILINGS
 from fedunlearn.findings import REFUSED, Finding, Ruling, decide
@@ -23,7 +23,7 @@ def rule(
     *,
     validation: Outputs,
     baseline: Mask,
-    original_head: Head,
+    original_head: HeadFunction,
     unchanged: bool,
     classes: Sequence[str],
     absent_classes: Collection[int],
@@ -110,7 +110,7 @@ def objections(
 
 def surviving_classes(
     validation: Outputs,
-    original_head: Head,
+    original_head: HeadFunction,
     classes: Sequence[str],
     *,
     absent_classes: Collection[int],

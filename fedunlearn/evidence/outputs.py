@@ -20,7 +20,7 @@ from fedunlearn.models.classifier import Classifier
 from fedunlearn.models.training import batches
 
 MIN_HEAD_FIT = 0.8
-Head = Callable[[Floats], Floats]
+HeadFunction = Callable[[Floats], Floats]
 REFRESH_RECORDS = 512
 REFRESH_BATCH_SIZE = 128
 Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
@@ -86,7 +86,7 @@ class Outputs:
         return losses
 
 
-def frozen_head(model: Classifier) -> Head:
+def frozen_head(model: Classifier) -> HeadFunction:
     """Return the head as it is now, as a function from features to logits."""
     head, bias = model.head.weight.detach().cpu().numpy(), getattr(model.head, "bias", None)
     matrix = head.reshape(*head.shape[:2], -1).sum(axis=2).T
@@ -95,7 +95,7 @@ def frozen_head(model: Classifier) -> Head:
     return lambda features: np.pad(features @ matrix + offset, zeros)
 
 
-def correct_with(head: Head, seen: Outputs, others: Outputs) -> Mask | None:
+def correct_with(head: HeadFunction, seen: Outputs, others: Outputs) -> Mask | None:
     """Say which records get their label from a model's features and another model's last layer.
 
     `None` if that layer cannot read the features of `others` either, as after training anew.

@@ -77,6 +77,9 @@ def _unpack(file: Path, directory: Path) -> None:
         make_private(directory)
         stack.enter_context(locked(directory))
         _keep_summary(directory, backup.id, file)
+        for site in directory.glob("clients/*/"):
+            if not (later := folder / site.relative_to(directory)).exists():
+                shutil.copytree(site, later)  # it joined after the backup
         for path in directory.glob("clients/*/requests/*.excluded.json"):
             shutil.copy(path, folder / path.relative_to(directory))
         # The ledger goes last: until then, a crash leaves a directory that this can be repeated on.

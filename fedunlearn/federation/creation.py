@@ -30,7 +30,7 @@ from fedunlearn.request import MIN_PATIENTS, MIN_REPORTABLE
 from fedunlearn.settings import SCHEDULE, Architecture, ModelSpec, Runtime, Settings
 from fedunlearn.store.checkpoints import Checkpoints
 from fedunlearn.store.events import Created
-from fedunlearn.store.federation import LEDGER, SPLITS, START, StoredFederation, exists
+from fedunlearn.store.federation import LEDGER, SERVER_SPLITS, START, StoredFederation, exists
 from fedunlearn.store.ledger import Ledger
 from fedunlearn.store.lock import check_own, locked
 from fedunlearn.store.records import create_index
@@ -74,7 +74,7 @@ def creating(
         for folder in FOLDERS:
             shutil.rmtree(directory / folder, ignore_errors=True)
         (directory / "receipts").mkdir()
-        for split in SPLITS:
+        for split in SERVER_SPLITS:
             save_records(dataset.part(split).records, directory / "data" / split)
         (directory / HELD_OUT_INDEX).parent.mkdir(mode=0o700)
         create_index(directory / HELD_OUT_INDEX, dataset[dataset.splits != "train"])
@@ -143,7 +143,8 @@ def create_simulation(
         dataset = with_reference(dataset, settings.seed)
     shares, marked = partition(dataset, settings)
     for client, share in shares.items() if settings.is_ridge else []:
-        check_cover(client, share, report)
+        for text in check_cover(client, share):
+            report(Notice(text=text))
     sites = [Site.simulated(directory, client) for client in shares]
     with creating(directory, settings, dataset, list(shares)):
         for site in sites:
@@ -152,8 +153,8 @@ def create_simulation(
     announce(dataset, report)
 
 
-def check_cover(client: str, share: Dataset, report: Reporter) -> None:
-    """Refuse a site that is too small for `ridge`, and name the classes that it cannot send."""
+def check_cover(client: str, share: Dataset) -> list[str]:
+    """Refuse a site that is too small for `ridge`, and warn of classes that it cannot send."""
     records = share.part("train").records
     if (patients := len(np.unique(records.patients))) < MIN_PATIENTS:
         raise BadInput(
@@ -161,11 +162,8 @@ def check_cover(client: str, share: Dataset, report: Reporter) -> None:
             "to hide who leaves. Join sites together, or use the default strategy."
         )
     counts = np.bincount(records.labels)
-    if rare := [
-        share.classes[label] for label in records.classes if counts[label] < MIN_REPORTABLE
-    ]:
-        text = f"{client} has under {MIN_REPORTABLE} records of {', '.join(rare)}; they stay out."
-        report(Notice(text=text))
+    rare = ", ".join(share.classes[c] for c in records.classes if counts[c] < MIN_REPORTABLE)
+    return [f"{client} has under {MIN_REPORTABLE} records of {rare}; they stay out."] * bool(rare)
 
 
 def partition(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict[str, Names]]:

@@ -7,7 +7,7 @@ from fedunlearn.formatting import counted
 from fedunlearn.receipt import AT_ANOTHER_SITE
 from fedunlearn.request import Request, RequestStatus
 from fedunlearn.store.federation import StoredFederation
-from fedunlearn.store.mailbox import Delivery, Heard
+from fedunlearn.store.mailbox import Delivery, ServerView
 
 
 def delivery_for(
@@ -16,7 +16,7 @@ def delivery_for(
     """Gather what a deployed site must hear. `held` has the ledger heads of its receipts."""
     state = federation.state
     own = [state.requests[request] for request in state.requests_of(client)]
-    heard = Heard(
+    heard = ServerView(
         name=client,
         requests=own,
         proposed=[request.id for request in state.proposed.values() if request.client == client],

@@ -15,7 +15,7 @@ from fedunlearn.federation.simulated_sites import (
     holders_of,
     sync_sites,
 )
-from fedunlearn.request import SERVER, Filing, Request, RequestSpec, new_id, reportable
+from fedunlearn.request import SERVER, Filing, Kind, Request, RequestSpec, new_id, reportable
 from fedunlearn.store.federation import StoredFederation
 from fedunlearn.store.mailbox import Mailbox
 from fedunlearn.store.site import Selection, Site, UnknownRecords
@@ -186,7 +186,10 @@ def _draft_selected(
     for request in (request for request in earlier if request.has_list):
         with suppress(Damaged):
             if not (stored := site.selection(request.id)).readmitted:
-                listed[stored.named], covered[request.id] = request, set(stored.all_rows)
+                listed[request.kind, stored.named], covered[request.id] = (
+                    request,
+                    set(stored.all_rows),
+                )
     for name, selection in selected.selections.items():
         beyond, rows = elsewhere.get(name, Elsewhere()), set(selection.all_rows)
         # An image that an earlier request has erased can no longer be compared with others.
@@ -204,7 +207,9 @@ def _draft_selected(
             ),
             copies_at_server=bool(beyond.at_server) or any(r.copies_at_server for r in sharing),
         )
-        same = listed.get(selection.named) if request.has_list else None
+        # A patient's request also keeps her later records out, so a list's cannot stand for it.
+        kinds: list[Kind] = [request.kind, "patient"] if request.has_list else []
+        same = next(filter(None, (listed.get((kind, selection.named)) for kind in kinds)), None)
         same = same or whole.get((request.kind, request.label))
         # An earlier request that did not know of a copy, or of another site, would hide it.
         if (
@@ -214,12 +219,13 @@ def _draft_selected(
         ):
             drafts.requests.append(same)
             continue
-        if request.has_list:
+        # A proposal to retire a class needs its list if the operator declines it.
+        if request.has_list or (request.kind == "class" and not site.is_simulated):
             encrypted = site.encrypted(request.id, selection)
             request = request.model_copy(update={"encrypted_rows": encrypted})
         drafts.requests.append(request)
         drafts.selections[request.id] = selection
-        places = beyond.copies | ({"the server": beyond.at_server} if beyond.at_server else {})
+        places = beyond.copies | ({SERVER: beyond.at_server} if beyond.at_server else {})
         for place, ids in places.items():
             shown = ", ".join([*ids[:MAX_IDS_SHOWN], *["..."] * (len(ids) > MAX_IDS_SHOWN)])
             drafts.notes.append(f"Identical images stay at {place}, under the ids {shown}.")

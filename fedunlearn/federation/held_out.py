@@ -7,7 +7,7 @@ from fedunlearn.data.cache import load_records
 from fedunlearn.errors import Damaged
 from fedunlearn.request import SERVER
 from fedunlearn.store.events import Erased
-from fedunlearn.store.federation import SPLITS, StoredFederation
+from fedunlearn.store.federation import SERVER_SPLITS, StoredFederation
 from fedunlearn.store.records import Index, RecordStore, completed
 from fedunlearn.store.site import Selection, Site
 
@@ -17,7 +17,7 @@ HELD_OUT_INDEX = "clients/held-out.json"
 
 class HeldOut(RecordStore):
     def __init__(self, federation: StoredFederation) -> None:
-        folders = {split: federation.split_folder(split) for split in SPLITS}
+        folders = {split: federation.split_folder(split) for split in SERVER_SPLITS}
         super().__init__(Index(federation.directory / HELD_OUT_INDEX, federation.secret), folders)
         if not (self.index.path.exists() or federation.state.mode.has_local_sites):
             # A deployment of format 1 kept no names.

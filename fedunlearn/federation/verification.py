@@ -1,7 +1,7 @@
 """Checks a federation's files against its ledger, a site's files, and signatures."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,27 @@ from fedunlearn.federation.held_out import HeldOut
 from fedunlearn.files import read_text
 from fedunlearn.receipt import Receipt
 from fedunlearn.store.events import Answered, SigningKey, read_event
-from fedunlearn.store.federation import SPLITS, StoredFederation
+from fedunlearn.store.federation import SERVER_SPLITS, StoredFederation
 from fedunlearn.store.mailbox import Mailbox, is_lost
-from fedunlearn.store.signing import SIGNATURE, is_signed, load_public_key, read_export_document
+from fedunlearn.store.signing import (
+    SIGNATURE,
+    is_signed,
+    load_public_key,
+    page_document,
+    read_export_document,
+)
 from fedunlearn.store.site import Site
 from fedunlearn.store.state import sealed
 
+READERS: dict[str, Callable[[Path], dict[str, Any]]] = {
+    ".safetensors": read_export_document,
+    ".html": lambda path: page_document(read_text(path)),
+}
+"""Any other file is taken for a receipt."""
+
 
 def problems(federation: StoredFederation, copies: Sequence[Path] = ()) -> Iterator[str]:
-    """Yield all that is wrong. `copies` are receipts and exports that were kept somewhere else.
+    """Yield all that is wrong. `copies` are receipts, letters and exports kept somewhere else.
 
     Opening the federation has checked the ledger's chain.
     """
@@ -75,7 +87,7 @@ def problems_of_site(site: Site) -> Iterator[str]:
 
 
 def problems_of_signature(path: Path, key_file: Path) -> Iterator[str]:
-    """Check one receipt or export. `key_file` is `federation.pub`, or an invitation."""
+    """Check one receipt, letter or export. `key_file` is `federation.pub`, or an invitation."""
     document, key = _read(path), read_text(key_file)
     try:
         load_public_key(key := json.loads(key)["signing_key"] if key.startswith("{") else key)
@@ -98,7 +110,7 @@ def _problems_of_files(federation: StoredFederation) -> Iterator[str]:
             yield f"{store.directory / file} should not exist, and may hold forgotten data."
     state = federation.state
     try:
-        for split in SPLITS:
+        for split in SERVER_SPLITS:
             load_records(federation.directory / "data" / split)
         _ = HeldOut(federation).index.columns
     except Failure as problem:
@@ -112,13 +124,13 @@ def _problems_of_files(federation: StoredFederation) -> Iterator[str]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        is_export = path.suffix == ".safetensors"
-        document = read_export_document(path) if is_export else json.loads(path.read_bytes())
+        read = READERS.get(path.suffix)
+        document = read(path) if read else json.loads(path.read_bytes())
         if isinstance(document["ledger_head"], str):
             return dict(document)
     except (OSError, KeyError, TypeError, ValueError, SafetensorError):
         pass
-    raise BadInput(f"{path} cannot be read as a receipt or an export.")
+    raise BadInput(f"{path} cannot be read as a receipt, an export or a signed letter.")
 
 
 def _says(path: Path, receipt: Receipt, keys: Sequence[str]) -> bool:
@@ -133,13 +145,13 @@ def _says(path: Path, receipt: Receipt, keys: Sequence[str]) -> bool:
 
 
 def _problems_of_copy(federation: StoredFederation, path: Path) -> Iterator[str]:
-    """Check a receipt or an export that left the directory against the ledger."""
+    """Check a receipt, a letter or an export that left the directory against the ledger."""
     document, keys = _read(path), federation.state.signing_keys
     entries = federation.ledger.entries()
     entry = next((entry for entry in entries if entry.hash == document["ledger_head"]), None)
     if entry is None:
         yield f"{path} was issued from a ledger event that this ledger does not have."
-    elif path.suffix != ".safetensors":
+    elif path.suffix not in READERS:
         event = read_event(entry.body)
         issued = event.receipts if isinstance(event, Answered) else []
         sites = federation.state.clients_at(entry.number)

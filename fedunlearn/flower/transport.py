@@ -28,6 +28,7 @@ from fedunlearn.flower.messages import (
     pack,
     size_of,
 )
+from fedunlearn.formatting import natural_order
 from fedunlearn.models.weights import Weights
 from fedunlearn.receipt import Traffic
 from fedunlearn.store.keys import key_text
@@ -73,7 +74,7 @@ class Transport:
         self.grid = grid
         self.connected = connected
         self.timeout = timeout
-        self.traffic = Traffic()
+        self._contacted, self._bytes_sent, self._bytes_received = set[str](), 0, 0
         self._window = window
         self._pause = pause
         self._is_withdrawn = is_withdrawn
@@ -128,7 +129,7 @@ class Transport:
                     # Flower itself answers for a node that it has lost.
                     self._absences[first.client] = "did not answer: its connection was lost"
                 else:
-                    self.traffic += Traffic(bytes_received=_size(first.reply))
+                    self._bytes_received += _size(first.reply)
                     yield first.reply
         finally:
             self._abandon(awaited)
@@ -143,8 +144,18 @@ class Transport:
 
     def take_traffic(self) -> Traffic:
         """Return what was exchanged since the last call."""
-        traffic, self.traffic = self.traffic, Traffic()
+        traffic = Traffic(
+            contacted=sorted(self._contacted, key=natural_order),
+            bytes_sent=self._bytes_sent,
+            bytes_received=self._bytes_received,
+        )
+        self._contacted, self._bytes_sent, self._bytes_received = set(), 0, 0
         return traffic
+
+    def count_traffic(self, traffic: Traffic) -> None:
+        self._contacted.update(traffic.contacted)
+        self._bytes_sent += traffic.bytes_sent
+        self._bytes_received += traffic.bytes_received
 
     def _send(self, batch: list[Message], seconds: float) -> dict[str, _Awaited]:
         if batch:
@@ -153,7 +164,7 @@ class Transport:
         for message in batch:
             node = message.metadata.dst_node_id
             sent[message.metadata.message_id] = _Awaited(self._names[node], node, deadline)
-            self.traffic += Traffic(contacted=[self._names[node]], bytes_sent=_size(message))
+            self.count_traffic(Traffic(contacted=[self._names[node]], bytes_sent=_size(message)))
         self._unanswered |= sent
         return sent
 

@@ -1,6 +1,8 @@
 """Writes a one-page letter about one request, from the server's directory or from a site's."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from fedunlearn import clock
@@ -22,13 +24,15 @@ class Letter:
     as_of: str | None
     """The server's last event that the writer knows of. The server itself knows all."""
     case: str | None = None
+    sign: Callable[[bytes], bytes] | None = None
+    """Only the server has the federation's key."""
 
 
 def write_letter(directory: Path, request: str, case: str | None = None) -> Path:
     letter = (_at_server if exists(directory) else _at_site)(directory, request)
     page = render("letter.html", letter=letter, case=case or letter.case, today=clock.timestamp())
     (folder := directory / "letters").mkdir(mode=0o700, exist_ok=True)
-    write_atomically(path := folder / f"{request}.html", page)
+    write_atomically(path := folder / f"{request}.html", letter.sign(page) if letter.sign else page)
     return path
 
 
@@ -37,7 +41,11 @@ def _at_server(directory: Path, request: str) -> Letter:
     if request not in state.requests:
         raise unknown("request", request, state.requests)
     (status,) = request_statuses(federation, [state.requests[request]])
-    return Letter(checked_on_disk(federation, status), state.receipts.get(request), as_of=None)
+    letter = Letter(checked_on_disk(federation, status), state.receipts.get(request), as_of=None)
+    if not state.signing_keys:  # a ledger of format 1 gets its key with its next event
+        return letter
+    sign = partial(federation.signer.sign_page, ledger_head=federation.head.hash)
+    return replace(letter, sign=sign)
 
 
 def _at_site(directory: Path, request: str) -> Letter:

@@ -6,13 +6,12 @@ from typing import Any
 from fedunlearn.federation.evaluation import gradcam_samples
 from fedunlearn.federation.status import (
     checked_on_disk,
-    describe_score,
     request_statuses,
     row_of,
-    site_score_rows,
 )
 from fedunlearn.files import spreadsheet, write_atomically
 from fedunlearn.report import charts, statements, wording
+from fedunlearn.report.figures import describe_score, site_score_rows
 from fedunlearn.report.rendering import render
 from fedunlearn.request import RequestStatus
 from fedunlearn.store.federation import StoredFederation

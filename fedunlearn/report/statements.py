@@ -102,9 +102,10 @@ def _checked_model(status: RequestStatus) -> Iterator[str]:
 def _training(status: RequestStatus) -> Iterator[str]:
     if status.excluded:
         yield (
-            f"No training that began after the request was taken up, on {day(status.excluded)}, "
-            "has used these images, and none will without new consent."
+            "No round of training that began after the request was taken up, on "
+            f"{day(status.excluded)}, has used these images, and none will without new consent."
         )
+        yield "They may have been used to carry out requests about them, and to test the result."
     else:
         yield f"{status.client} keeps its own images of the class out of training."
         yield "The other sites do so only once the operator has agreed."
@@ -138,14 +139,15 @@ def _working_copies(status: RequestStatus) -> Iterator[str]:
 
 
 def _model(status: RequestStatus) -> Iterator[str]:
-    when = f"On {day(status.answered)}" if status.answered else ""
+    # Not "on": an earlier request that covers this one may have made the change.
+    when = f"By {day(status.answered)}" if status.answered else ""
     if status.status == "applied" and status.verdict == "exact":
         how = "trained without them from its very first step"
         if status.from_sums:
             how = "computed afresh, from totals that the sites made without them"
         yield (
-            f"{when}, these images were removed from the model for good. Every model in use since "
-            f"then was {how}."
+            f"{when}, these images had been removed from the model for good. Every model in use "
+            f"since then was {how}."
         )
         if status.given_start:
             yield "It starts from a model that was made elsewhere, and keeps what that one holds."
@@ -162,18 +164,18 @@ def _model(status: RequestStatus) -> Iterator[str]:
         )
     elif status.verdict == "suppressed":
         yield (
-            f"{when}, the model was changed. In tests, it then no longer gave an answer that it "
-            "had learned to give such images. Traces may remain."
+            f"{when}, the model had been changed. In tests, it then no longer gave an answer that "
+            "it had learned to give such images. Traces may remain."
         )
     elif status.verdict == "forgotten":
         yield (
-            f"{when}, the model was changed, and the tests that were run no longer found the "
+            f"{when}, the model had been changed, and the tests that were run no longer found the "
             "influence of these images. Traces may remain."
         )
     else:
         yield (
-            f"{when}, the model was changed, but no test showed that the influence of these images "
-            "is gone."
+            f"{when}, the model had been changed, but no test showed that the influence of these "
+            "images is gone."
         )
     again = "computed again" if status.from_sums else "trained again"
     if status.status == "proposed":

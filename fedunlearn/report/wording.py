@@ -52,9 +52,8 @@ def next_step(status: RequestStatus) -> list[str]:
     if status.due is None:
         return []
     if status.retraining_starts and not (status.overdue or status.retraining_paused):
-        return [
-            f"The running server starts to retrain by itself on {status.retraining_starts[:10]}."
-        ]
+        starts = status.retraining_starts[:10]
+        return [f"If the server is running, it starts to retrain by itself on {starts}."]
     return [f"Run `fedunlearn retrain DIR`; it is due on {status.due[:10]}."]
 
 

@@ -25,9 +25,10 @@ SILENCE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1, on Linux too
 }
 # Lets model-sized buffers be reused, where glibc would map and fault in fresh pages for each one.
+# Huge pages spare address lookups in each pass over the weights.
 ALLOCATOR = (
     "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456"
-    ":glibc.malloc.arena_max=2"
+    ":glibc.malloc.arena_max=2:glibc.malloc.hugetlb=1"
 )
 SPINS = "5000"
 """How long torch's threads spin for work. At its default, a busy machine makes them crawl."""

@@ -257,6 +257,7 @@ class Summary(Document):
     keys: dict[str, str] = {}
     revoked_keys: dict[str, str] = {}
     copies: list[Copy] = []
+    readmitted: dict[str, str] = {}
 
     @classmethod
     def of_receipt(cls, receipt: Receipt, classes: list[str]) -> Self:
@@ -307,7 +308,7 @@ Event = (
     | CopyDeleted
     | Restored
 )
-SUMMARISED = (Requested, Answered, Enrolled, Revoked, Exported, CopyDeleted, Restored)
+SUMMARISED = (Requested, Answered, Readmitted, Enrolled, Revoked, Exported, CopyDeleted, Restored)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 

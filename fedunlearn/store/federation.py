@@ -29,7 +29,7 @@ LEDGER = "ledger.sqlite"
 CURVES = "curves.csv"
 START = "start"
 Split = Literal["validation", "reference", "test"]
-SPLITS = get_args(Split)
+SERVER_SPLITS = get_args(Split)
 
 
 def exists(directory: Path) -> bool:
@@ -88,26 +88,26 @@ class StoredFederation:
 
     @contextmanager
     def lock_between_rounds(self) -> Iterator[None]:
-        """Get the right to write, from a server that is training too. See `give_way`."""
+        """Get the right to write, from a server that is training too. See `yield_lock`."""
         with ExitStack() as stack:
-            stack.enter_context(locked(self._waiting_room, FOREVER))
+            stack.enter_context(locked(self._lock_queue, FOREVER))
             while not (self._lock and self._lock.is_locked):
                 with suppress(Busy):
                     stack.enter_context(self.lock())
             yield
 
-    def give_way(self) -> None:
+    def yield_lock(self) -> None:
         """Let a command that waits in `lock_between_rounds` write, and take in what it wrote."""
-        if self._lock and self._lock.is_locked and is_locked(self._waiting_room):
+        if self._lock and self._lock.is_locked and is_locked(self._lock_queue):
             self._lock.release()
-            with locked(self._waiting_room, FOREVER):
+            with locked(self._lock_queue, FOREVER):
                 self._lock.acquire()
             for entry in self.ledger.entries()[self.head.number :]:
                 self.state.apply(self._read_event(entry.body), entry)
                 self.head = entry
 
     @property
-    def _waiting_room(self) -> Path:
+    def _lock_queue(self) -> Path:
         (folder := self.directory / "deploy" / "waiting").mkdir(mode=0o700, exist_ok=True)
         return folder
 

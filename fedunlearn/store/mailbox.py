@@ -20,7 +20,7 @@ SITE_MODEL = "model.safetensors"
 D = TypeVar("D", bound=Document)
 
 
-class Heard(Document):
+class ServerView(Document):
     """The server's view of this site, as of its last message."""
 
     name: str
@@ -39,7 +39,7 @@ class Heard(Document):
 class Delivery(Document):
     """All that the server has for one site."""
 
-    heard: Heard
+    heard: ServerView
     receipts: list[str]
     """As JSON text, since a signature covers exactly the fields that were issued."""
     erase: list[Request]
@@ -64,13 +64,13 @@ class Mailbox:
 
     def filings(self) -> list[Filing]:
         own = [s.filing for s in self.site.exclusions().values() if s.filing]
-        dropped = heard.dropped if (heard := _read_if_whole(self._heard, Heard)) else []
+        dropped = heard.dropped if (heard := _read_if_whole(self._heard, ServerView)) else []
         both = {filing.id: filing for filing in [*map(Filing.of, dropped), *own]}
         return sorted(both.values(), key=lambda filing: filing.time)
 
     def unheard(self) -> list[Filing]:
         """List the filings that the server did not know of when it last asked."""
-        heard = _read_if_whole(self._heard, Heard)
+        heard = _read_if_whole(self._heard, ServerView)
         known = {*(request.id for request in heard.requests), *heard.proposed} if heard else set()
         return [filing for filing in self.filings() if filing.id not in known]
 
@@ -80,7 +80,7 @@ class Mailbox:
 
     def has_filings(self, recorded: Collection[Request] = ()) -> bool:
         """Whether the server, which has `recorded` these, should poll this site."""
-        heard = _read_if_whole(self._heard, Heard)
+        heard = _read_if_whole(self._heard, ServerView)
         told = {own.request for own in heard.statuses if own.readmitted} if heard else set()
         unheard = {filing.id for filing in self.unheard()} - {request.id for request in recorded}
         return bool(unheard or (heard and self.readmitted().keys() - told))
@@ -94,15 +94,15 @@ class Mailbox:
         known = [*heard.proposals, *heard.requests] if heard else []
         return list({request.id: request for request in [*own, *known]}.values())
 
-    def heard(self) -> Heard | None:
-        return _read(self._heard, Heard) if self._heard.exists() else None
+    def heard(self) -> ServerView | None:
+        return _read(self._heard, ServerView) if self._heard.exists() else None
 
     def take(self, delivery: Delivery) -> list[str]:
         """Store what the server says, and list the requests whose images are erased.
 
         The images are erased before the receipt that is about them appears.
         """
-        earlier, heard = _read_if_whole(self._heard, Heard), delivery.heard
+        earlier, heard = _read_if_whole(self._heard, ServerView), delivery.heard
         if not (key_file := self.site.directory / PUBLIC_KEY).exists():
             write_atomically(key_file, delivery.signing_key.encode())
         if earlier:
@@ -151,7 +151,7 @@ class Mailbox:
             return True
         return is_signed(document, (self.site.directory / PUBLIC_KEY).read_text())
 
-    def _keep(self, receipt: Receipt, text: str, heard: Heard) -> None:
+    def _keep(self, receipt: Receipt, text: str, heard: ServerView) -> None:
         """Move the receipt that this one follows aside. A restored server cannot replace one."""
         path = self.receipt_path(receipt.request)
         held = _read_if_whole(path, Receipt)
@@ -184,7 +184,7 @@ class Mailbox:
 
     def problems(self) -> Iterator[Damaged]:
         """Yield an error for each of its files that cannot be read."""
-        files: dict[Path, type[Document]] = {self._heard: Heard, self._summary: KeptSummary}
+        files: dict[Path, type[Document]] = {self._heard: ServerView, self._summary: KeptSummary}
         for path, kind in (files | dict.fromkeys(self.receipt_files(), Receipt)).items():
             if path.exists() and not _read_if_whole(path, kind):
                 yield Damaged(path)
@@ -194,7 +194,7 @@ class Mailbox:
         return any((r.kind, r.status) == ("client", "applied") for r in self.receipts().values())
 
 
-def is_lost(receipt: Receipt, heard: Heard | None) -> bool:
+def is_lost(receipt: Receipt, heard: ServerView | None) -> bool:
     """Whether the server's ledger lacks the event that this receipt was issued from."""
     known = heard.known_heads if heard else None
     return known is not None and receipt.ledger_head not in known.get(receipt.request, [])

@@ -22,7 +22,7 @@ from fedunlearn.data.cache import (
     load_records,
     rows_on_disk,
 )
-from fedunlearn.data.dataset import Dataset, find_names, name_key, retyped
+from fedunlearn.data.dataset import Dataset, Names, find_names, name_key, retyped
 from fedunlearn.data.records import Images, Integers, Mask, Records
 from fedunlearn.errors import reading
 from fedunlearn.files import write_atomically
@@ -52,7 +52,8 @@ class Index:
             self.write(self.columns | {FILES: files})
 
     def reload(self) -> None:
-        vars(self).pop("columns", None)
+        for name in ("columns", "splits", "is_erased"):
+            vars(self).pop(name, None)
 
     @cached_property
     def columns(self) -> dict[str, list[str]]:
@@ -62,7 +63,11 @@ class Index:
     def __len__(self) -> int:
         return len(self.columns["ids"])
 
-    @property
+    @cached_property
+    def splits(self) -> Names:
+        return np.array(self.columns["splits"], str)
+
+    @cached_property
     def is_erased(self) -> Mask:
         return np.fromiter(map(bool, self.columns[IMAGES]), bool)
 
@@ -129,7 +134,7 @@ class RecordStore:
 
     def parts(self) -> Iterator[tuple[Path, Integers, Records]]:
         """Yield each folder, with the index's row for each of its records, and the records."""
-        splits, is_erased = np.array(self.index.columns["splits"], str), self.index.is_erased
+        splits, is_erased = self.index.splits, self.index.is_erased
         for folder in dict.fromkeys(self._folders.values()):
             rows = np.flatnonzero(self._belong(splits, folder))
             records = load_records(folder, len(rows))

@@ -1,8 +1,9 @@
-"""Ed25519 signatures on receipts and exports, and encryption of what others keep for us."""
+"""Ed25519 signatures on what leaves a federation, and encryption of what others keep for us."""
 
 import base64
 import hashlib
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from safetensors import safe_open
 
 PUBLIC_KEY = "federation.pub"
 SIGNATURE = "signature"
+SIGNED_PAGE = re.compile(r"(?P<page>.*)<!-- (?P<ledger_head>\w+) (?P<signature>[\w+/=]+) -->", re.S)
 NONCE_BYTES, MIN_PADDED_BYTES = 12, 256
 
 
@@ -36,6 +38,11 @@ class Signer:
 
     def sign_export(self, metadata: dict[str, str], tensors: Mapping[str, Any]) -> dict[str, str]:
         return metadata | {SIGNATURE: self.sign(export_document(metadata, tensors))}
+
+    def sign_page(self, page: bytes, ledger_head: str) -> bytes:
+        """End an HTML page with a comment that holds its signature."""
+        signature = self.sign({"page": _lines(page.decode()), "ledger_head": ledger_head})
+        return page + f"\n<!-- {ledger_head} {signature} -->\n".encode()
 
 
 def is_signed(document: Mapping[str, Any], public_key: str) -> bool:
@@ -69,6 +76,18 @@ def read_export_document(file: Path) -> dict[str, str]:
     with safe_open(file, "numpy") as archive:
         tensors = {name: archive.get_tensor(name) for name in archive.offset_keys()}
         return export_document(archive.metadata(), tensors)
+
+
+def page_document(text: str) -> dict[str, Any]:
+    """Return what a page's signature covers, with that signature."""
+    if not (found := SIGNED_PAGE.fullmatch(text.strip())):
+        raise ValueError("it does not end with a signature")
+    return found.groupdict() | {"page": _lines(found["page"])}
+
+
+def _lines(page: str) -> list[str]:
+    """Leave out the line ends, which mail may change."""
+    return page.strip().splitlines()
 
 
 def encrypt(text: str, secret: bytes, purpose: str) -> str:

@@ -143,7 +143,7 @@ class Site:
         return next(self.store.parts())[2]
 
     def in_split(self, split: str) -> Mask:
-        return np.isin(self.index.columns["splits"], split)
+        return np.isin(self.index.splits, split)
 
     def trained_on(self, rows: Collection[int]) -> Records:
         """Return those of these rows that are for training, and are not erased."""
@@ -197,7 +197,9 @@ class Site:
         rows = {}
         for request in applied:
             own = exclusions[request.id].all_rows if request.id in exclusions else []
-            rows[request.id] = {*own, *np.flatnonzero(labels == request.label).tolist()}
+            rows[request.id] = set(own)
+            if request.label is not None:
+                rows[request.id].update(np.flatnonzero(labels == request.label).tolist())
         waiting = [exclusions[request] for request in needed if request in exclusions]
         kept = {row for selection in waiting for row in selection.all_rows if labels[row] != ERASED}
         self._erase_rows(set[int]().union(*rows.values()) - kept)

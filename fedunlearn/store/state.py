@@ -287,6 +287,7 @@ class State:
                 self.reopened.add(name)
             known.add(head or lost.head)
         self.heads.add(lost.head)
+        self.readmitted |= lost.readmitted
         self.revoked_keys |= lost.revoked_keys
         self.keys = {
             c: key
@@ -307,6 +308,7 @@ class State:
             keys=self.keys,
             revoked_keys=self.revoked_keys,
             copies=list(self.copies),
+            readmitted=self.readmitted,
         )
 
     @property
@@ -366,6 +368,11 @@ class State:
         """The retired classes whose requests are applied."""
         applied = (r for r in self.requests.values() if self.is_applied(r.id))
         return {request.label for request in applied if request.label is not None}
+
+    @property
+    def once_taught(self) -> set[int]:
+        """The classes that any round has trained on."""
+        return {label for r in self.rounds for own in r.classes.values() for label in own}
 
     @property
     def active(self) -> list[str]:
@@ -462,7 +469,8 @@ class State:
 
     def unconfirmed(self, client: str, erased: Collection[str]) -> list[str]:
         """List the erasures that a client reports and the ledger does not have yet."""
-        wanted = (request.id for request in self.to_erase(client) if request.id in erased)
+        reported = set(erased)
+        wanted = (request.id for request in self.to_erase(client) if request.id in reported)
         return [request for request in wanted if client not in self.erasures.get(request, {})]
 
     def standing(self, client: str) -> Standing:

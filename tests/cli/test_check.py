@@ -340,3 +340,8 @@ def test_a_site_takes_its_operators_scale_and_classes(cli):
     joined = cli("client", "join", "site", "server/invitation.json", "--dataset=site-images")
     assert "2 classes: 0 (4), 1 (4)." in joined.out
     assert np.load("site/records/images.npy").max() == pytest.approx(127.5, abs=0.5)
+
+
+def test_check_refuses_a_site_that_is_too_small_for_ridge(check):
+    (problem,) = check(folders("a", "b"), *sets("strategy=ridge"), code=2)["problems"]
+    assert "ridge needs 50" in problem

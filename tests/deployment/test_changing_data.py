@@ -326,6 +326,18 @@ def test_a_declined_proposal_keeps_the_class_and_forgets_the_sites_own_images(de
     assert 2 in np.load(deployed.site("south") / "records/labels.npy")
 
 
+def test_a_declined_proposal_outlasts_a_restore_of_its_site(deployed, tmp_path):
+    backup = shutil.copytree(site := deployed.site("north"), tmp_path / "backup")
+    request = deployed.file("north", "--class", "digit 2")
+    deployed.serve()
+    deployed.cli("deploy", "decline", deployed.directory, request)
+    shutil.rmtree(site)
+    shutil.copytree(backup, site)
+    deployed.cli("retrain", deployed.directory)
+    assert deployed.state.is_exact(request)
+    assert 2 not in np.load(site / "records/labels.npy")
+
+
 def test_a_key_is_revoked_between_the_rounds_of_a_training(deployed):
     revoking = threading.Thread(target=deploy.revoke, args=(deployed.directory, "west"))
 

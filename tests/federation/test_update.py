@@ -5,7 +5,8 @@ import pytest
 from fedunlearn.federation.held_out import HeldOut
 from fedunlearn.store.federation import StoredFederation
 from tests.support.exports import Export, files_with
-from tests.support.federations import RIDGE, SMALL, TINY, snapshot
+from tests.support.federations import RIDGE, SMALL, TINY, id_file, snapshot
+from tests.support.pages import letter_of
 
 HER, FIRST = "secret-north-p3", "secret-north-0"
 
@@ -112,3 +113,42 @@ def test_ridge_replaces_the_sums_of_a_client_that_records_were_moved_from(cli, e
 
 def test_a_planted_scenario_is_not_updated(cli, marked):
     assert "planted scenario" in cli("update", marked, "--dataset=digits", code=2).err
+
+
+def test_a_patient_whose_records_went_by_a_list_is_kept_out_once_she_withdraws(
+    cli, export, tmp_path
+):
+    cli("train", directory := tmp_path / "f", "--dataset", export.save(), *TINY)
+    hers = id_file(tmp_path, ["secret-north-6", "secret-north-7"])
+    by_list = cli.forget(directory, "north", "--records", hers)["request"]
+    assert cli.forget(directory, "north", "--patient", HER)["request"] != by_list
+    export.add("hers", HER, like=FIRST)
+    cli("update", directory, "--dataset", export.save())
+    assert "hers" not in places(directory)
+
+
+def test_a_restore_keeps_the_clients_and_the_requests_that_the_backup_lacks(cli, export, tmp_path):
+    cli("train", directory := tmp_path / "f", "--dataset", export.save(), *TINY)
+    cli("backup", directory, tmp_path / "backup.tar")
+    for name in ("leaves", "stays"):
+        export.add(name, name, like=FIRST, client="east")
+    cli("update", directory, "--dataset", export.save())
+    cli.forget(directory, "east", "--patient", "leaves", "--method=retrain")
+    cli("forget", directory, "--patient", "held-server-p0")
+    cli("restore", directory, tmp_path / "backup.tar")
+    cli("update", directory, "--dataset", export.save())
+    cli("retrain", directory)
+    assert {"leaves", "stays", "held-server-0"} & places(directory).keys() == {"stays"}
+    cli("verify", directory)
+
+
+def test_a_restore_keeps_a_patients_new_consent(cli, export, tmp_path):
+    cli("train", directory := tmp_path / "f", "--dataset", export.save(), *TINY)
+    cli("backup", directory, tmp_path / "backup.tar")
+    request = cli.forget(directory, "north", "--patient", HER, "--method=retrain")["request"]
+    cli("update", directory, "--dataset", export.save(), "--readmit", HER)
+    cli("restore", directory, tmp_path / "backup.tar")
+    cli("retrain", directory)
+    letter = letter_of(cli, directory, request)
+    assert "has consented again" in letter
+    assert "for good" not in letter

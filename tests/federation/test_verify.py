@@ -103,3 +103,17 @@ def test_a_read_only_copy_can_be_verified(served):
     script = 'mount --bind -o ro "$1" "$1" && ! touch "$1/x" && "$0" -m fedunlearn verify "$1"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, sys.executable, served]
     assert "Intact" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_letter_is_signed_whatever_its_line_ends(cli, served):
+    (receipt,), key = served.glob("receipts/*"), served / "federation.pub"
+    cli("report", served, "--request", receipt.stem, "--case", "Müller 7")
+    signed = (letter := served / f"letters/{receipt.stem}.html").read_bytes()
+    letter.write_bytes(signed.replace(b"\n", b"\r\n"))
+    cli("verify", letter, "--key", key)
+    cli("verify", served, "--against", letter)
+    letter.write_bytes(signed.replace(b"not yet removed", b"removed"))
+    assert "was altered" in cli("verify", letter, "--key", key, code=1).err
+    assert "was altered" in cli("verify", served, "--against", letter, code=1).err
+    letter.write_bytes(signed + b"<p>One more promise.</p>")
+    assert "signed letter" in cli("verify", letter, "--key", key, code=2).err

@@ -8,7 +8,12 @@ import medmnist
 import numpy as np
 import pytest
 
+from fedunlearn import clock
+from fedunlearn.deployment.site import site_at
+from fedunlearn.federation.delivery import delivery_for
+from fedunlearn.report.statements import day
 from fedunlearn.store.federation import StoredFederation
+from fedunlearn.store.mailbox import Mailbox
 from tests.support.faults import Killed, kill_at, leave_open
 from tests.support.federations import SMALL, sets
 from tests.support.pages import letter_of, report_of
@@ -94,6 +99,16 @@ def test_a_sites_letter_has_its_case_reference_which_never_leaves(deployed):
     assert all(words in letter for words in (f"Case {SCRIPT}", FOR_GOOD, ERASED))
     files = (path for path in deployed.directory.rglob("*") if path.is_file())
     assert not any(b"alert" in path.read_bytes() for path in files)
+
+
+def test_a_site_that_was_away_does_not_date_its_erasure_back(deployed, pass_days):
+    deployed.nodes["west"].status = "offline"
+    deployed.cli("forget", deployed.directory, "--client=west", "--all", "--method=retrain")
+    pass_days(20)
+    federation, site = StoredFederation(deployed.directory), deployed.site("west")
+    Mailbox(site_at(site)).take(delivery_for(federation, "west", {}))
+    letter = letter_of(deployed.cli, site, federation.state.withdrawals["west"])
+    assert f"By {day(clock.timestamp())}, {ERASED}" in letter
 
 
 def test_images_do_not_count_as_erased_for_an_open_request_or_a_site_that_is_gone(deployed):

@@ -12,7 +12,7 @@ def own_figures(names: Sequence[str], *, test: Outputs, forget: Outputs) -> Metr
     figures = {}
     for name in names:
         try:
-            figures[name] = float(find_factory(name)(test=test, forget=forget))
+            figures[name] = float(find_factory(name)(test, forget))
         except Exception as error:  # the user's own code
             raise Failure(f"The metric {name} failed: {one_line(error)}.") from None
     return figures
