@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -35,9 +36,10 @@ Row = dict[str, Any]
 Predictor = Callable[[Images], Integers]
 
 
-def fedunlearn(*arguments: object) -> str:
+def fedunlearn(*arguments: object, **variables: str) -> str:
     """Run a command. A refused candidate, exit code 3, is a result and not an error."""
-    done = subprocess.run([CLI, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    command, environment = [str(CLI), *map(str, arguments)], os.environ | variables
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment)
     if done.returncode not in (0, 3):
         sys.exit(f"fedunlearn {arguments[0]} failed with exit code {done.returncode}")
     return done.stdout

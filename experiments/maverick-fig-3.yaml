@@ -11,8 +11,8 @@ scenarios:
   sample: {request: {client: client-0, marked: true}}
   class: {request: {client: client-4, class: 1}}
 methods:
-  - retrain
-  - fed-finetune
+  - {method: retrain, seeds: 0}
+  - {method: fed-finetune, seeds: 0}
   - maverick-paper
   - maverick
 metrics: [marker-success, class-recall, attention]

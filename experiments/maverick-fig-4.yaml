@@ -2,7 +2,7 @@
 title: "Fig. 4: run time"
 mode: federated
 datasets: [bloodmnist, dermamnist]
-seeds: [0, 1, 2]
+seeds: [0]
 settings:
   recipe: plain
   store-updates: true

@@ -13,8 +13,8 @@ scenarios:
   class: {request: {client: client-4, class: 1}}
   client: {request: {client: client-0, all: true}}
 methods:
-  - retrain
-  - fed-finetune
+  - {method: retrain, seeds: 0}
+  - {method: fed-finetune, seeds: 0}
   - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.3, rounds: 1}}
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}

@@ -65,12 +65,16 @@ def variant(name: str, *flags: str) -> Callable[[Lab], Path]:
 WITH_RIDGE = variant("ridge", *RIDGE)
 
 
-def stock(lab: Lab, federation: Callable[[Lab], Path], rounds: int) -> Row:
-    """In float32, with one core a client, which is faster than Flower's default of two."""
+def stock(lab: Lab, federation: Callable[[Lab], Path], rounds: int, *, tuned: bool = True) -> Row:
+    """In float32, with one core a client, which is faster than Flower's default of two.
+
+    If `tuned`, it keeps the settings for glibc's allocator that `isolate` gives every process.
+    """
     result, directory = lab.work / "stock.json", federation(lab)
     flags = ["--run-config", f"federation='{directory}' rounds={rounds} result='{result}'"]
     flags += ["--federation-config", "num-supernodes=10 client-resources-num-cpus=1"]
-    fedunlearn("isolate", "flwr", "run", STOCK, "--stream", *flags)
+    untuned = {} if tuned else {"GLIBC_TUNABLES": ""}
+    fedunlearn("isolate", "flwr", "run", STOCK, "--stream", *flags, **untuned)
     figures = json.loads(result.read_text())
     return {
         "seconds": float(np.median(np.diff(figures["times"])[1:])),
@@ -116,7 +120,7 @@ def request(lab: Lab, method: str) -> Row:
 
 
 def median_request(lab: Lab, method: str) -> Row:
-    runs = [request(lab, method) for _ in range(3)]
+    runs = [request(lab, method) for _ in range(5)]
     return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
 
 
@@ -130,12 +134,15 @@ def main() -> None:
     lab = Lab.from_arguments("speed", __doc__)
     cases = {
         "A round: fedunlearn": partial(ours, lab, federations.with_paper_marker),
-        "A round: stock Flower": partial(stock, lab, federations.with_paper_marker, 20),
+        "A round: stock Flower": partial(
+            stock, lab, federations.with_paper_marker, 20, tuned=False
+        ),
+        "A round: tuned Flower": partial(stock, lab, federations.with_paper_marker, 4),
         "A round: float32": partial(ours, lab, variant("float32", *FLOAT32)),
         "At 128 px: fedunlearn": partial(ours, lab, AT_128),
-        "At 128 px: stock Flower": partial(stock, lab, AT_128, FEW_ROUNDS),
+        "At 128 px: tuned Flower": partial(stock, lab, AT_128, FEW_ROUNDS),
         "At 224 px: fedunlearn": partial(ours, lab, AT_224),
-        "At 224 px: stock Flower": partial(stock, lab, AT_224, FEW_ROUNDS),
+        "At 224 px: tuned Flower": partial(stock, lab, AT_224, FEW_ROUNDS),
         "ridge": partial(ours, lab, WITH_RIDGE),
         "ridge at 40 px": partial(
             ours, lab, variant("ridge-40", *RIDGE, "--set=ridge.input-size=40")

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy import linalg, optimize
+from scipy import linalg
 from scipy.special import log_softmax
 
 from fedunlearn.data.records import FEATURE_SCALE, Floats, Integers, Records, one_hot
@@ -177,6 +177,8 @@ def _fit(
     terms: Floats, labels: Integers, weights: Floats, bounds: list[tuple[float, float]]
 ) -> tuple[float, Floats]:
     """Find the mix of `terms` with the least log loss. Targets are smoothed as Platt's are."""
+    from scipy import optimize  # it is slow to load, and FedAvg's server imports this module too
+
     classes = terms.shape[2]
     targets = (len(labels) * one_hot(labels, classes) + 1) / (len(labels) + classes)
     weights = weights[:, None] / weights.sum()
