@@ -37,7 +37,7 @@ def _end_everything() -> None:
                     killed += 1
         if not killed:
             break
-        time.sleep(0.05)
+        time.sleep(0.01)
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
@@ -60,7 +60,7 @@ def _main(folder: Path, grace: float, command: list[str]) -> int:
     except OSError as error:
         sys.exit(f"Cannot run {error.filename}: {error.strerror}.")
     while program.poll() is None and not stop.is_set():
-        time.sleep(0.05)
+        stop.wait(0.05)
     if program.returncode is None and grace:
         program.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
