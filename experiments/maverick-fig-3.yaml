@@ -1,8 +1,7 @@
-# Ong and Chan (2025), Fig. 3. Its rows are those of maverick-table-1.yaml.
+# Ong and Chan (2025), Fig. 3. Its rows are those of maverick-table-1.yaml and maverick-default.yaml.
 title: "Fig. 3: Grad-CAM"
 mode: federated
 datasets: [bloodmnist, dermamnist]
-seeds: [0, 1, 2]
 settings:
   recipe: plain
   store-updates: true
@@ -11,8 +10,8 @@ scenarios:
   sample: {request: {client: client-0, marked: true}}
   class: {request: {client: client-4, class: 1}}
 methods:
-  - {method: retrain, seeds: 0}
-  - {method: fed-finetune, seeds: 0}
+  - retrain
+  - fed-finetune
   - maverick-paper
   - maverick
 metrics: [marker-success, class-recall, attention]

@@ -1,8 +1,7 @@
-# Ong and Chan (2025), Fig. 4. Its rows are those of maverick-table-1.yaml; time them on an idle machine.
+# Ong and Chan (2025), Fig. 4. Its rows are those of maverick-table-1.yaml and maverick-default.yaml; time them on an idle machine.
 title: "Fig. 4: run time"
 mode: federated
 datasets: [bloodmnist, dermamnist]
-seeds: [0]
 settings:
   recipe: plain
   store-updates: true

@@ -1,5 +1,5 @@
 # Ong and Chan (2025), Table 1. The three scenarios share one federation a seed.
-# maverick-search.yaml chose the baselines' settings.
+# maverick-search.yaml chose the baselines' settings. maverick-default.yaml has our own method.
 title: "Table 1: fidelity, effectiveness and privacy"
 mode: federated
 datasets: [bloodmnist, dermamnist]
@@ -13,8 +13,8 @@ scenarios:
   class: {request: {client: client-4, class: 1}}
   client: {request: {client: client-0, all: true}}
 methods:
-  - {method: retrain, seeds: 0}
-  - {method: fed-finetune, seeds: 0}
+  - retrain
+  - fed-finetune
   - {method: fedcdp, scenarios: [sample, client], settings: {share: 0.3, rounds: 1}}
   - {method: fedcdp, scenarios: class, settings: {share: 0.15, rounds: 1}}
   - {method: fedrecovery, settings: {scale: 5}}
@@ -22,7 +22,6 @@ methods:
   - {method: pga, scenarios: [sample, client], settings: {clip: 0.00001, lr: 300}}
   - {method: pga, scenarios: class, settings: {lr: 0.001}}
   - maverick-paper
-  - maverick
 metrics: [retain-accuracy, forget-accuracy, mia-rate, accuracy, marker-success, marked-accuracy, class-recall, original-head, refreshed]
 published:
   bloodmnist, sample, original: {retain-accuracy: 0.9317 ± 0.0125, forget-accuracy: 0.9153 ± 0.0149, mia-rate: 0.9553 ± 0.0087}

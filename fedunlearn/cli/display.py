@@ -114,9 +114,9 @@ def show_receipt(receipt: Receipt, path: Path | None) -> None:
             out.print(f"  For {SUBJECTS[part.part]}{count}: {part.verdict}.")
     before, after = receipt.validation.before, receipt.validation.after
     if before and after and receipt.candidate != receipt.model_before:
-        out.print(
-            f"  Validation accuracy: {percent(before.accuracy)} -> {percent(after.accuracy)}."
-        )
+        change = f"{percent(before.accuracy)} -> {percent(after.accuracy)}"
+        is_in_use = receipt.status == "applied" and not receipt.dry_run
+        out.print(f"  Validation accuracy{'' if is_in_use else ', had it been used'}: {change}.")
     if receipt.audit:
         others = len(set(receipt.audit.traffic.contacted) - set(receipt.traffic.contacted))
         out.print(
