@@ -23,12 +23,18 @@ class HeldOut(RecordStore):
             # A deployment of format 1 kept no names.
             splits = [s for s, own in folders.items() for _ in range(len(load_records(own)))]
             self.index.columns = completed({"splits": splits})
+        self._has_owners = federation.state.mode.has_local_sites
+
+    def _is_within_reach(self, row: int, client: str) -> bool:
+        """Whether a client's request may name a row. A deployed server's are all its own."""
+        return not self._has_owners or self.index.columns["clients"][row] in ("", client)
 
     def find(self, column: str, names: Collection[str], *, client: str) -> dict[str, list[int]]:
         """Return each name's rows that belong to this client, or to none."""
-        owners = self.index.columns["clients"]
-        found = self.index.find(column, names).items()
-        return {name: [row for row in rows if owners[row] in ("", client)] for name, rows in found}
+        return {
+            name: [row for row in rows if self._is_within_reach(row, client)]
+            for name, rows in self.index.find(column, names).items()
+        }
 
     def rows_of(self, client: str) -> list[int]:
         return [row for row, owner in enumerate(self.index.columns["clients"]) if owner == client]
@@ -37,8 +43,8 @@ class HeldOut(RecordStore):
         """Return a selection's rows. After a restore, they are found again by their hashes."""
         if selection.held_out_revision in self.index.revisions:
             return selection.held_out
-        owners = self.index.columns["clients"]
-        return [row for row in self.matching(set(selection.keys)) if owners[row] in ("", client)]
+        matching = self.matching(set(selection.keys))
+        return [row for row in matching if self._is_within_reach(row, client)]
 
 
 def holder_of_server(federation: StoredFederation, held_out: HeldOut) -> Site:

@@ -289,6 +289,17 @@ def test_the_operators_patient_is_erased_again_after_a_restore(fixture, request,
     assert not files_with(directory, "held-server-p1")
 
 
+def test_the_operators_patient_can_withdraw_whatever_client_its_manifest_names(
+    _deployed, deployed, tmp_path
+):
+    export = Export(_deployed / "server/scans.csv", tmp_path / "checks")
+    export.add("checked", "outpatient", like="held-server-0", client="our clinic")
+    deployed.cli("update", deployed.directory, "--dataset", export.save())
+    deployed.cli("forget", deployed.directory, "--patient=outpatient")
+    deployed.cli("update", deployed.directory, "--dataset", export.save())
+    assert not files_with(deployed.directory, "outpatient")
+
+
 def test_the_operators_patient_is_not_exact_while_an_edit_may_rest_on_her(deployed):
     cli, directory = deployed.cli, deployed.directory
     cli.forget(directory, "north", "--class", "digit 2")
