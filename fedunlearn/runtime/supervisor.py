@@ -60,7 +60,7 @@ def _main(folder: Path, grace: float, command: list[str]) -> int:
     except OSError as error:
         sys.exit(f"Cannot run {error.filename}: {error.strerror}.")
     while program.poll() is None and not stop.is_set():
-        stop.wait(0.05)
+        time.sleep(0.05)  # `stop.wait` would hold the lock that the signal handler needs
     if program.returncode is None and grace:
         program.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
