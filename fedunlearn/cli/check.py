@@ -152,7 +152,8 @@ def _plan_training(data: Dataset, settings: Settings, report: DataReport) -> Non
             }
             for name, share in shares.items():
                 Site.simulated(Path(), name)  # refuses a name that cannot be a folder's
-                report.warnings += check_cover(name, share) if settings.is_ridge else []
+                if settings.is_ridge:
+                    check_cover(name, share, lambda notice: report.warnings.append(notice.text))
     if settings.runtime != Runtime():
         with _noting_problems(report):
             check_fit(settings.runtime)

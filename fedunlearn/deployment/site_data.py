@@ -67,8 +67,8 @@ def join(
         dataset, invited.classes, by_number=by_number, skips_unknown=skips_unknown_classes
     )
     _check_trains(dataset, source)
-    for text in check_cover(site.name, dataset) if invited.ridge else []:
-        report(Notice(text=text))
+    if invited.ridge:
+        check_cover(site.name, dataset, report)
     keys.ensure_key(directory)
     with locked(directory):
         write_atomically(directory / INVITATION_FILE, invited.to_bytes())

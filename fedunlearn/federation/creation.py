@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -143,8 +143,7 @@ def create_simulation(
         dataset = with_reference(dataset, settings.seed)
     shares, marked = partition(dataset, settings)
     for client, share in shares.items() if settings.is_ridge else []:
-        for text in check_cover(client, share):
-            report(Notice(text=text))
+        check_cover(client, share, report)
     sites = [Site.simulated(directory, client) for client in shares]
     with creating(directory, settings, dataset, list(shares)):
         for site in sites:
@@ -153,7 +152,7 @@ def create_simulation(
     announce(dataset, report)
 
 
-def check_cover(client: str, share: Dataset) -> list[str]:
+def check_cover(client: str, share: Dataset, warn: Callable[[Notice], None]) -> None:
     """Refuse a site that is too small for `ridge`, and warn of classes that it cannot send."""
     records = share.part("train").records
     if (patients := len(np.unique(records.patients))) < MIN_PATIENTS:
@@ -162,8 +161,8 @@ def check_cover(client: str, share: Dataset) -> list[str]:
             "to hide who leaves. Join sites together, or use the default strategy."
         )
     counts = np.bincount(records.labels)
-    rare = ", ".join(share.classes[c] for c in records.classes if counts[c] < MIN_REPORTABLE)
-    return [f"{client} has under {MIN_REPORTABLE} records of {rare}; they stay out."] * bool(rare)
+    if rare := ", ".join(share.classes[c] for c in records.classes if counts[c] < MIN_REPORTABLE):
+        warn(Notice(text=f"{client} has under {MIN_REPORTABLE} records of {rare}; they stay out."))
 
 
 def partition(dataset: Dataset, settings: Settings) -> tuple[dict[str, Dataset], dict[str, Names]]:

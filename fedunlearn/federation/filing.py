@@ -186,10 +186,8 @@ def _draft_selected(
     for request in (request for request in earlier if request.has_list):
         with suppress(Damaged):
             if not (stored := site.selection(request.id)).readmitted:
-                listed[request.kind, stored.named], covered[request.id] = (
-                    request,
-                    set(stored.all_rows),
-                )
+                listed[request.kind, stored.named] = request
+                covered[request.id] = set(stored.all_rows)
     for name, selection in selected.selections.items():
         beyond, rows = elsewhere.get(name, Elsewhere()), set(selection.all_rows)
         # An image that an earlier request has erased can no longer be compared with others.

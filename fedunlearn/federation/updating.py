@@ -27,7 +27,7 @@ from fedunlearn.federation.changes import (
 from fedunlearn.federation.creation import check_cover
 from fedunlearn.federation.held_out import HeldOut
 from fedunlearn.federation.simulated_sites import sync_sites
-from fedunlearn.progress import Notice, Reporter
+from fedunlearn.progress import Reporter
 from fedunlearn.request import SERVER
 from fedunlearn.settings import Scenario, Settings
 from fedunlearn.store.events import Readmitted, Updated
@@ -80,8 +80,7 @@ def update_federation(
         held_back += int((is_retired & (share.splits == "train")).sum())
         site = sites.setdefault(client, federation.site(client))
         if settings.is_ridge and client not in state.clients:
-            for text in check_cover(client, share):
-                report(Notice(text=text))
+            check_cover(client, share, report)
         own = site.store if site.exists() else None
         changes[client] = compare(own, share[~is_retired], excluded.get(client, ()))
     if not update.dry_run:
